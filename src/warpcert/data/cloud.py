@@ -1,0 +1,184 @@
+"""A cloud as a model receives it, and the frame that says how it got there."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpcert import ops
+from warpcert.data.axes import checked_axis, from_z_up, to_z_up
+from warpcert.errors import WarpcertError, first_line, look_up, require_between
+
+DEFAULT_POINTS = 1024
+MAX_POINTS = 100_000
+#: Larger scans are thinned to this many points, at random, before farthest-point sampling.
+_THINNED = 2**18
+_NORM_ORDER = {"sphere": 2, "cube": np.inf, "none": None}
+
+
+class Scan(NamedTuple):
+    """What a file holds, in its own axes and units."""
+
+    vertices: np.ndarray
+    faces: np.ndarray | None = None
+    #: Which vertices belong to the object, where the file also holds its background.
+    foreground: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Takes a scan's vertices to the model's points: choose, subtract `centre`, divide by `scale`, turn z up."""
+
+    centre: tuple[float, ...]
+    scale: float
+    up: str
+    source_points: int
+    #: Each point's row in the scan, or for a mesh the three corners of its triangle.
+    chosen: np.ndarray
+    #: For a mesh, each point's weight on its corners.
+    weights: np.ndarray | None = None
+    #: Rows left out for not being finite.
+    dropped: int = 0
+
+    def pick(self, vertices: np.ndarray) -> np.ndarray:
+        if len(vertices) != self.source_points:
+            raise WarpcertError(
+                f"the frame was made for {self.source_points:,} points, in a fixed order, and this has {len(vertices):,}"
+            )
+        picked = vertices[self.chosen].astype(np.float64)
+        return picked if self.weights is None else (picked * self.weights[..., None]).sum(1)
+
+    def apply(self, vertices: np.ndarray) -> Tensor:
+        points = to_z_up((self.pick(vertices) - self.centre) / self.scale, self.up)
+        return checked_points(np.ascontiguousarray(points, dtype=np.float32))
+
+    @property
+    def noise_gain(self) -> float:
+        """How much larger noise on the scan can be on the chosen points, when they use a row more than once."""
+        uses = np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
+        return float(np.sqrt(uses.max()))
+
+    def to_json(self) -> dict[str, Any]:
+        """`chosen` is a count where the points are simply the first rows."""
+        first_rows = np.array_equal(self.chosen, np.arange(len(self.chosen)))
+        chosen = len(self.chosen) if first_rows else self.chosen.tolist()
+        return {**vars(self), "chosen": chosen, "weights": None if self.weights is None else self.weights.tolist()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Frame":
+        try:
+            chosen, weights = fields["chosen"], fields["weights"]
+            x, y, z = map(float, fields["centre"])
+            frame = cls(
+                (x, y, z),
+                float(fields["scale"]),
+                checked_axis(fields["up"]),
+                int(fields["source_points"]),
+                np.arange(min(chosen, MAX_POINTS)) if isinstance(chosen, int) else np.array(chosen, np.int64),
+                None if weights is None else np.array(weights, np.float64),
+                int(fields["dropped"]),
+            )
+            if not (frame.scale > 0 and 0 <= frame.chosen.min() <= frame.chosen.max() < frame.source_points):
+                raise ValueError("its scale or its chosen points are out of range")
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise WarpcertError(f"not a valid frame: {first_line(error)}") from error
+        return frame
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    #: (points, 3), float32, z up.
+    points: Tensor
+    frame: Frame
+    name: str = ""
+
+    def normalized(self, normalization: str) -> "Cloud":
+        """Centre and scale the cloud anew, and record that in its frame."""
+        centre, scale = _centre_and_scale(self.points.double().numpy(), normalization)
+        frame = self.frame
+        moved = tuple((frame.centre + frame.scale * from_z_up(centre, frame.up)).tolist())
+        points = ((self.points.double() - torch.from_numpy(centre)) / scale).float()
+        return Cloud(points, replace(frame, centre=moved, scale=frame.scale * scale), self.name)
+
+
+def checked_points(points: Any) -> Tensor:
+    try:
+        points = points if isinstance(points, Tensor) else torch.from_numpy(np.array(points, dtype=np.float32))
+    except (TypeError, ValueError) as error:
+        raise WarpcertError(f"a cloud is a Cloud, or an array of shape (points, 3): {first_line(error)}") from error
+    if points.ndim != 2 or points.shape[1] != 3:
+        raise WarpcertError(f"a cloud has shape (points, 3), not {tuple(points.shape)}")
+    if not len(points):
+        raise WarpcertError("the cloud is empty")
+    points = points.detach().to("cpu", torch.float32)
+    if not np.isfinite(points.numpy()).all():
+        raise WarpcertError("the cloud has NaN or infinite coordinates")
+    return points
+
+
+def as_cloud(cloud: Any) -> Cloud:
+    """A bare array is taken as it is: nothing is chosen, centred or scaled."""
+    points = checked_points(cloud.points if isinstance(cloud, Cloud) else cloud)
+    if len(points) > MAX_POINTS:
+        raise WarpcertError(f"a model takes at most {MAX_POINTS:,} points, not {len(points):,}; load with points=")
+    if isinstance(cloud, Cloud):
+        return cloud
+    return Cloud(points, Frame((0.0, 0.0, 0.0), 1.0, "z", len(points), np.arange(len(points))))
+
+
+def fit_cloud(
+    scan: Scan, name: str, points: int | None, up: str, normalization: str, seed: int = 0, in_order: bool = False
+) -> Cloud:
+    """Choose the points and fit the frame. `in_order` says that the scan's first rows are already a good sample."""
+    vertices = scan.vertices
+    if points is not None:
+        require_between("points", points, 1, MAX_POINTS)
+    finite = np.isfinite(vertices[:, 0]) & np.isfinite(vertices[:, 1]) & np.isfinite(vertices[:, 2])
+    rows = np.flatnonzero(finite if scan.foreground is None else finite & scan.foreground)
+    if not len(rows):
+        raise WarpcertError("it has no finite points" if len(vertices) else "it has no points")
+    weights = None
+    if scan.faces is not None:
+        chosen, weights = _sample_surface(vertices, scan.faces, points or DEFAULT_POINTS, up, seed)
+    elif points is None or points >= len(rows) or in_order:
+        chosen = np.resize(rows, points or len(rows))
+    else:
+        if len(rows) > _THINNED:
+            rows = np.sort(np.random.default_rng(seed).choice(rows, _THINNED, replace=False))
+        chosen = rows[_spread_out(vertices[rows], points, up)]
+    frame = Frame((0.0, 0.0, 0.0), 1.0, up, len(vertices), chosen, weights, int(len(vertices) - finite.sum()))
+    picked = frame.pick(vertices)
+    if (picked == picked[0]).all():
+        raise WarpcertError("all its points are the same point")
+    centre, scale = _centre_and_scale(picked, normalization)
+    frame = replace(frame, centre=tuple(centre.tolist()), scale=scale)
+    return Cloud(frame.apply(vertices), frame, name)
+
+
+def _centre_and_scale(points: np.ndarray, normalization: str) -> tuple[np.ndarray, float]:
+    order = look_up("normalization", normalization, _NORM_ORDER)
+    if order is None:
+        return np.zeros(3), 1.0
+    centre = points.mean(0)
+    return centre, float(np.linalg.norm(points - centre, order, axis=1).max())
+
+
+def _spread_out(vertices: np.ndarray, count: int, up: str) -> np.ndarray:
+    # Survey coordinates would lose their detail in float32, so the offset goes first.
+    local = to_z_up(vertices.astype(np.float64) - vertices[0], up)
+    return ops.farthest_points(torch.from_numpy(local / (np.abs(local).max() or 1))[None], count)[0].numpy()
+
+
+def _sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
+    a, b, c = (vertices[faces[:, corner]] for corner in range(3))
+    areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
+    if not areas.sum() > 0:
+        raise WarpcertError("its faces have no area")
+    generator, draws = np.random.default_rng(seed), min(8 * count, count + 2**16)
+    corners = faces[generator.choice(len(faces), draws, p=areas / areas.sum())]
+    weights = generator.dirichlet((1, 1, 1), draws)
+    kept = _spread_out((vertices[corners] * weights[..., None]).sum(1), count, up)
+    return corners[kept].astype(np.int64), weights[kept]

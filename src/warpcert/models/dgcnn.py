@@ -1,0 +1,51 @@
+"""DGCNN (Wang et al., ACM TOG 2019): edge convolutions on a graph that each block rebuilds from its features."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from warpcert import ops
+from warpcert.models.network import Network
+from warpcert.ops.layers import Norm
+
+
+class DGCNN(Network):
+    """`variant="geometric"` is 3DeformRS's: biases, batch norm after a plain ReLU, and a max-pool alone."""
+
+    architecture = "dgcnn"
+    rounding_tolerance = 3e-3
+
+    def __init__(
+        self,
+        classes: int,
+        blocks: Sequence[Sequence[int]] = ((64,), (64,), (128,), (256,)),
+        embedding: int = 1024,
+        head: Sequence[int] = (512, 256),
+        k: int = 20,
+        variant: str = "original",
+    ) -> None:
+        super().__init__(classes=classes, blocks=blocks, embedding=embedding, head=head, k=k, variant=variant)
+        geometric = variant == "geometric"
+        norm: Norm = "after" if geometric else "before"
+        slope = 0.0 if geometric else 0.2
+        self.k, self.pooling = k, "max" if geometric else "both"
+        widths = [3, *(block[-1] for block in blocks)]
+        self.blocks = nn.ModuleList(
+            ops.EdgeMLP(ops.MLP([2 * width, *block], bias=geometric, norm=norm, slope=slope, precise=True))
+            for width, block in zip(widths, blocks)
+        )
+        self.shared = ops.MLP([sum(widths[1:]), embedding], bias=geometric, norm=norm, slope=slope)
+        pooled, biases = embedding * (1 if geometric else 2), [geometric] + [True] * len(head)
+        self.head = ops.MLP([pooled, *head], bias=biases, norm=norm, slope=slope, dropout=0.5, logits=classes)
+
+    @classmethod
+    def for_training(cls, classes: int, points: int) -> Self:
+        return cls(classes, k=min(20, max(2, round(points**0.5))))
+
+    def classify(self, points: Tensor) -> Tensor:
+        features = [points]
+        for block in self.blocks:
+            features.append(block(features[-1], features[-1], ops.nearest_neighbours(features[-1], self.k)))
+        return self.head(self.shared(torch.cat(features[1:], -1), self.pooling))

@@ -1,0 +1,69 @@
+"""Any PyTorch classifier, behind the interface of our own networks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from warpcert.errors import WarpcertError, first_line
+from warpcert.models.network import Network
+
+
+class ForeignNetwork(Network):
+    """Finds out whether the module wants (batch, points, 3) or (batch, 3, points), and takes the logits it returns."""
+
+    architecture = "foreign"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self.channels_first: bool | None = None
+
+    def classify(self, points: Tensor) -> Tensor:
+        if len(points) == 1:  # Many networks squeeze a batch of one away.
+            return self.classify(points.repeat(2, 1, 1))[:1]
+        if self.channels_first is not None:
+            return self._logits(points, self.channels_first)
+        failures = []
+        for channels_first in (False, True):
+            try:
+                logits = self._logits(points, channels_first)
+            except Exception as error:
+                failures.append(first_line(error))
+            else:
+                self.channels_first = channels_first
+                return logits
+        shape = tuple(points.shape)
+        raise WarpcertError(f"the model fails on clouds of shape {shape} ({failures[0]}) and transposed ({failures[1]})")
+
+    def _logits(self, points: Tensor, channels_first: bool) -> Tensor:
+        # A copy, since a module may change its input in place.
+        output: Any = self.module(points.mT.contiguous() if channels_first else points.clone())
+        if isinstance(output, Mapping):
+            output = output["logits"]
+        logits = output[0] if isinstance(output, tuple | list) else output
+        if logits.ndim != 2 or len(logits) != len(points) or logits.shape[1] < 2:
+            raise WarpcertError(f"it returns shape {tuple(logits.shape)}, not (batch, classes) with two classes or more")
+        return logits
+
+
+def as_network(model: object) -> Network:
+    if isinstance(model, nn.DataParallel):
+        model = model.module
+    if not isinstance(model, nn.Module):
+        raise WarpcertError(f"a model is a torch.nn.Module, not {type(model).__name__}; load_model reads checkpoints")
+    return model if isinstance(model, Network) else ForeignNetwork(model)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each submodule is in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

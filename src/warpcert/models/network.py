@@ -1,0 +1,54 @@
+"""What every network shares: a card that says what it expects, and z-up input."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from warpcert.data.axes import from_z_up
+
+
+@dataclass(frozen=True)
+class TrainingNoise:
+    deformation: str
+    smoothing: str
+    sigma: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Card:
+    """What travels with a model's weights. None means that the model does not say."""
+
+    points: int | None = None
+    up: str = "z"
+    normalization: str | None = None
+    classes: tuple[str, ...] | None = None
+    noise: TrainingNoise | None = None
+    #: For a checkpoint of another project, whose layout it has. The fields above are then that project's defaults.
+    layout: str | None = None
+    #: For a model that warpcert trained, the recipe and the validation accuracy.
+    training: dict[str, Any] | None = None
+
+
+class Network(nn.Module):
+    """Maps z-up clouds (batch, points, 3) to logits (batch, classes)."""
+
+    architecture: ClassVar[str]
+    #: The least share of the logits' spread that float32 rounding may move a margin by. Neighbour choices raise it.
+    rounding_tolerance: ClassVar[float] = 1e-4
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+        self.card = Card()
+
+    @classmethod
+    def for_training(cls, classes: int, points: int) -> Self:
+        """The default network for clouds of this size."""
+        return cls(classes=classes)
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.classify(from_z_up(points, self.card.up))
+
+    def classify(self, points: Tensor) -> Tensor:
+        raise NotImplementedError

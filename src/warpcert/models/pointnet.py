@@ -1,0 +1,74 @@
+"""PointNet (Qi et al., CVPR 2017), without and with its T-Nets."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from warpcert.models.network import Network
+from warpcert.ops import MLP
+from warpcert.ops.layers import Pooling
+
+
+class PointNet(Network):
+    """Shared layers, a pool and a head: the network of 3DCertify and 3DeformRS."""
+
+    architecture = "pointnet"
+
+    def __init__(
+        self,
+        classes: int,
+        shared: Sequence[int] = (64, 64, 64, 128, 1024),
+        head: Sequence[int] = (512, 256),
+        pooling: Pooling = "max",
+    ) -> None:
+        super().__init__(classes=classes, shared=shared, head=head, pooling=pooling)
+        self.pooling = pooling
+        self.shared = MLP([3, *shared])
+        self.head = MLP([shared[-1], *head], dropout=0.3, logits=classes)
+
+    def classify(self, points: Tensor) -> Tensor:
+        return self.head(self.shared(points, self.pooling))
+
+
+class AlignedPointNet(PointNet):
+    """PointNet on the cloud's principal axes, each pointing the way the cloud is skewed, so rotations barely matter."""
+
+    architecture = "pointnet-aligned"
+
+    def classify(self, points: Tensor) -> Tensor:
+        with torch.autocast(points.device.type, enabled=False):
+            centred = points - points.mean(1, keepdim=True)
+            aligned = centred @ torch.linalg.eigh((centred.mT @ centred).detach()).eigenvectors
+            skew = (aligned * aligned * aligned).sum(1, keepdim=True)
+        return super().classify(aligned.where(skew >= 0, -aligned))
+
+
+class TNet(nn.Module):
+    """Predicts a matrix from the rows, and multiplies them by it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.shared = MLP([size, 64, 128, 1024])
+        self.head = MLP([1024, 512, 256], logits=size * size)
+        for parameter in self.head.layers[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        size = rows.shape[-1]
+        return rows @ (self.head(self.shared(rows, "max")).view(-1, size, size) + torch.eye(size, device=rows.device))
+
+
+class TNetPointNet(Network):
+    architecture = "pointnet-tnet"
+
+    def __init__(self, classes: int, shared: Sequence[int] = (64, 128, 1024), head: Sequence[int] = (512, 256)) -> None:
+        super().__init__(classes=classes, shared=shared, head=head)
+        self.input_transform = TNet(3)
+        self.lift = MLP([3, shared[0]])
+        self.feature_transform = TNet(shared[0])
+        self.shared = MLP(shared, last_slope=1.0)
+        self.head = MLP([shared[-1], *head], dropout=0.3, logits=classes)
+
+    def classify(self, points: Tensor) -> Tensor:
+        return self.head(self.shared(self.feature_transform(self.lift(self.input_transform(points))), "max"))

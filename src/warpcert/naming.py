@@ -1,0 +1,55 @@
+"""How users write numbers and name their own code."""
+
+import importlib
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from warpcert.errors import WarpcertError, first_line
+
+_UNITS = {"deg": math.pi / 180, "°": math.pi / 180, "pi": math.pi, "π": math.pi, "rad": 1.0}
+
+Numbers = float | str | Iterable[float | str]
+
+
+def number(text: float | str) -> float:
+    """Read `0.26`, `15deg` or `0.25pi`. Angles come back in radians."""
+    digits, factor = str(text).strip().lower(), 1.0
+    if unit := next((unit for unit in _UNITS if digits.endswith(unit)), None):
+        digits, factor = digits.removesuffix(unit), _UNITS[unit]
+        if factor == math.pi and digits in ("", "-"):
+            digits += "1"
+    try:
+        value = float(digits if isinstance(text, str) else text) * factor
+    except (TypeError, ValueError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise WarpcertError(f"{text!r} is not a finite number; write it like 0.26, 15deg or 0.25pi")
+    return value
+
+
+def numbers(value: Numbers) -> tuple[float, ...]:
+    """One number, a sequence, or text with `+` or `,` between the numbers."""
+    if isinstance(value, str):
+        return tuple(map(number, re.split(r",|(?<![eE])\+", value)))
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(number, value)) if isinstance(value, Iterable) else (number(value),)
+
+
+def names_code(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", text) is not None
+
+
+def import_object(reference: str) -> Any:
+    """Import `package.module:name`, from the working folder too."""
+    module, name = reference.split(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise WarpcertError(f"cannot import {reference}: {first_line(error)}") from error

@@ -1,0 +1,255 @@
+"""CPU kernels, compiled by Numba on first use and cached on disk.
+
+Each runs on one thread and releases the GIL: the inference plan gives every core its own clouds.
+NumPy has no bfloat16, so such tensors arrive as their 16 bits.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, types
+from numba.extending import overload
+from torch import Tensor
+
+kernel = njit(nogil=True, cache=True, error_model="numpy")
+Array = np.ndarray
+_LANES = 64
+
+
+def can_read(values: Tensor) -> bool:
+    return values.is_cpu and values.dtype in (torch.float32, torch.bfloat16)
+
+
+def _array(tensor: Tensor) -> Array:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+
+def _widen(stored: Any) -> Any:
+    """A stored float32 or bfloat16 as a float32. Only kernels call it."""
+
+
+def _narrow(value: Any, destination: Array) -> Any:
+    """A float32 rounded to the type of `destination`. Only kernels call it."""
+
+
+@overload(_widen, strict=False)
+def _widen_for(stored: Any) -> Any:
+    if stored == types.uint16:
+        return lambda stored: np.uint32(np.uint32(stored) << 16).view(np.float32)
+    return lambda stored: stored
+
+
+@overload(_narrow, strict=False)
+def _narrow_for(value: Any, destination: Any) -> Any:
+    if destination.dtype == types.uint16:
+        return lambda value, destination: np.uint16(np.uint32(np.float32(value).view(np.uint32) + 0x8000) >> 16)
+    return lambda value, destination: value
+
+
+@kernel
+def _farthest_points(coordinates: Array, chosen: Array, nearest: Array) -> None:
+    for cloud in range(len(coordinates)):
+        x, y, z = coordinates[cloud, 0], coordinates[cloud, 1], coordinates[cloud, 2]
+        for i in range(len(x)):
+            nearest[i] = 0x7F800000
+        last = 0
+        for step in range(chosen.shape[1]):
+            chosen[cloud, step] = last
+            a, b, c = x[last], y[last], z[last]
+            # Non-negative floats order like their bits, and integer maxima vectorise.
+            best = 0
+            for i in range(len(x)):
+                distance = (x[i] - a) * (x[i] - a) + (y[i] - b) * (y[i] - b) + (z[i] - c) * (z[i] - c)
+                bits = min(nearest[i], np.float32(distance).view(np.int32))
+                nearest[i] = bits
+                best = max(best, (np.int64(bits) << 32) | (0x7FFFFFFF - i))
+            last = min(0x7FFFFFFF - (best & 0x7FFFFFFF), len(x) - 1)
+
+
+def farthest_points(coordinates: Tensor, count: int) -> Tensor:
+    chosen = torch.empty(len(coordinates), count, dtype=torch.int64)
+    _farthest_points(_array(coordinates), _array(chosen), np.empty(coordinates.shape[2], np.int32))
+    return chosen
+
+
+@kernel
+def _nearest(inner: Array, point_norms: Array, centre_norms: Array, found: Array) -> None:
+    size, count = inner.shape[2], found.shape[2]
+    lanes = min(size, max(_LANES, 2 * count))
+    distances, minima, candidates = np.empty(size, np.int32), np.empty(lanes, np.int32), np.empty(size + 1, np.int64)
+    for cloud in range(len(inner)):
+        for centre in range(inner.shape[1]):
+            own = centre_norms[cloud, centre]
+            for i in range(size):
+                distance = (point_norms[cloud, i] - np.float32(2) * inner[cloud, centre, i]) + own
+                distances[i] = max(np.float32(distance).view(np.int32), np.int32(0))
+            # The count-th smallest of the lanes' minima is a cut-off that few more than `count` points pass.
+            for lane in range(lanes):
+                minima[lane] = distances[lane]
+            for start in range(lanes, size, lanes):
+                for lane in range(min(lanes, size - start)):
+                    minima[lane] = min(minima[lane], distances[np.uint64(start + lane)])
+            cutoff = np.int32(0)
+            for bit in range(30, 17, -1):
+                trial, below = np.int32(cutoff | (1 << bit)), np.int32(0)
+                for lane in range(lanes):
+                    below = np.int32(below + (minima[lane] < trial))
+                cutoff = trial if below < count else cutoff
+            cutoff = np.int32(cutoff | ((1 << 18) - 1))
+            passed = 0
+            for lane in range(lanes):
+                if minima[lane] <= cutoff:
+                    for i in range(lane, size, lanes):
+                        bits = distances[np.uint64(i)]
+                        candidates[np.uint64(passed)] = (np.int64(bits) << 32) | i
+                        passed += bits <= cutoff
+            for i in range(passed):
+                rank, key = 0, candidates[i]
+                for j in range(passed):
+                    rank += candidates[j] < key
+                if rank < count:
+                    found[cloud, centre, rank] = key & 0xFFFFFFFF
+
+
+def nearest(inner: Tensor, point_norms: Tensor, centre_norms: Tensor, count: int) -> Tensor:
+    found = torch.empty(*inner.shape[:2], count, dtype=torch.int64)
+    _nearest(*map(_array, (inner, point_norms, centre_norms, found)))
+    return found
+
+
+@kernel
+def _within(inner: Array, point_norms: Array, centre_norms: Array, found: Array, limit: Any) -> None:
+    size, count = inner.shape[2], found.shape[2]
+    inside = np.zeros(size + 1, np.int64)
+    for cloud in range(len(inner)):
+        for centre in range(inner.shape[1]):
+            own, passed = centre_norms[cloud, centre], 0
+            for start in range(0, size, _LANES):
+                for i in range(np.uint64(start), np.uint64(min(start + _LANES, size))):
+                    inside[np.uint64(passed)] = i
+                    passed += (own - np.float32(2) * inner[cloud, centre, i]) + point_norms[cloud, i] <= limit
+                if passed >= count:
+                    break
+            for slot in range(count):
+                found[cloud, centre, slot] = inside[slot if slot < passed else 0]
+
+
+def within(inner: Tensor, point_norms: Tensor, centre_norms: Tensor, count: int, limit: float) -> Tensor:
+    found = torch.empty(*inner.shape[:2], count, dtype=torch.int64)
+    _within(*map(_array, (inner, point_norms, centre_norms, found)), np.float32(limit))
+    return found
+
+
+@kernel
+def _neighbour_max(values: Array, index: Array, result: Array) -> None:
+    for cloud in range(len(index)):
+        for centre in range(index.shape[1]):
+            best = result[cloud, centre]
+            for slot in range(index.shape[2]):
+                row = values[cloud, index[cloud, centre, slot]]
+                for channel in range(len(row)):
+                    value = _widen(row[channel])
+                    best[channel] = value if slot == 0 or value > best[channel] else best[channel]
+
+
+def neighbour_max(values: Tensor, index: Tensor) -> Tensor:
+    result = torch.empty(*index.shape[:2], values.shape[2], dtype=torch.float32)
+    _neighbour_max(*map(_array, (values, index, result)))
+    return result
+
+
+@kernel
+def _neighbour_winners(values: Array, index: Array, winners: Array) -> None:
+    best, winner = np.empty(values.shape[2], np.float32), np.empty(values.shape[2], np.int32)
+    for cloud in range(len(index)):
+        for centre in range(index.shape[1]):
+            for slot in range(index.shape[2]):
+                point = np.int32(index[cloud, centre, slot])
+                row = values[cloud, point]
+                for channel in range(len(row)):
+                    value = _widen(row[channel])
+                    better = (slot == 0) | (value > best[channel])
+                    best[channel] = value if better else best[channel]
+                    winner[channel] = point if better else winner[channel]
+            for channel in range(len(winner)):
+                winners[cloud, centre, channel] = winner[channel]
+
+
+def neighbour_winners(values: Tensor, index: Tensor) -> Tensor:
+    """For each centre and channel, the neighbour that attains the maximum."""
+    winners = torch.empty(*index.shape[:2], values.shape[2], dtype=torch.int64)
+    _neighbour_winners(*map(_array, (values, index, winners)))
+    return winners
+
+
+@kernel
+def _edge_rows(sources: Array, targets: Array, index: Array, slope: Any, rows: Array, ends: Array) -> None:
+    end = 0
+    for centre in range(len(index)):
+        target = targets[centre]
+        for slot in range(index.shape[1]):
+            if slot and index[centre, slot] == index[centre, 0]:
+                break
+            source, row = sources[index[centre, slot]], rows[end]
+            for channel in range(len(row)):
+                value = source[channel] + target[channel]
+                row[channel] = _narrow(value * slope if value < 0 else value, rows)
+            end += 1
+        ends[centre] = end
+
+
+def edge_rows(
+    sources: Tensor, targets: Tensor, index: Tensor, slope: float, dtype: torch.dtype
+) -> tuple[Tensor, Array]:
+    """Activated `sources[j] + targets[i]` for each edge that is not padding, and where each centre's rows end."""
+    rows, ends = torch.empty(index.numel(), sources.shape[1], dtype=dtype), np.empty(len(index), np.int64)
+    _edge_rows(*map(_array, (sources, targets, index)), np.float32(slope), _array(rows), ends)
+    # oneDNN compiles a product for each row count, so counts are rounded up to a few values.
+    rows = rows[: -(-ends[-1] // 256) * 256]
+    rows[ends[-1] :] = 0
+    return rows, ends
+
+
+@kernel
+def _reduce_segments(rows: Array, ends: Array, mean: bool, result: Array) -> None:
+    start = 0
+    for centre in range(len(ends)):
+        total, share = result[centre], np.float32(1 / (ends[centre] - start))
+        for channel in range(len(total)):
+            total[channel] = 0 if mean else -np.inf
+        for edge in range(start, ends[centre]):
+            row = rows[edge]
+            if mean:
+                for channel in range(len(row)):
+                    total[channel] += _widen(row[channel]) * share
+            else:
+                for channel in range(len(row)):
+                    value = _widen(row[channel])
+                    total[channel] = value if value > total[channel] else total[channel]
+        start = ends[centre]
+
+
+def reduce_segments(rows: Tensor, ends: Array, mean: bool) -> Tensor:
+    result = torch.empty(len(ends), rows.shape[1], dtype=torch.float32)
+    _reduce_segments(_array(rows), ends, mean, _array(result))
+    return result
+
+
+@kernel
+def _pooled_gradients(rows: Array, weight: Array, winners: Array, upstream: Array, d_rows: Array, d_weight: Array) -> None:
+    for group in range(len(winners)):
+        for channel in range(winners.shape[1]):
+            gradient, winner = upstream[group, channel], winners[group, channel]
+            row, d_row, weights, d_weights = rows[group, winner], d_rows[group, winner], weight[channel], d_weight[channel]
+            for i in range(len(row)):
+                d_row[i] += gradient * weights[i]
+            for i in range(len(row)):
+                d_weights[i] += gradient * _widen(row[i])
+
+
+def pooled_gradients(rows: Tensor, weight: Tensor, winners: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """Gradients of `(rows @ weight.T).amax(1)`, to which only each channel's winning row contributes."""
+    d_rows, d_weight = torch.zeros(rows.shape, dtype=torch.float32), torch.zeros_like(weight)
+    _pooled_gradients(*map(_array, (rows, weight, winners, upstream, d_rows, d_weight)))
+    return d_rows.to(rows.dtype), d_weight

@@ -1,0 +1,63 @@
+"""Progress bars and messages, on standard error. The library is silent unless `enable` is called."""
+
+import sys
+import time
+from typing import Any, Self
+
+_LOG_EVERY = 30.0
+_enabled = False
+
+
+def enable(on: bool = True) -> None:
+    global _enabled
+    _enabled = on
+
+
+def say(message: str) -> None:
+    if _enabled:
+        print(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Names from users' files must not steer the terminal."""
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
+class Progress:
+    """A bar with the time left on a terminal, and a line now and then in a log."""
+
+    def __init__(self, title: str, total: float = 0) -> None:
+        self.title, self.total, self.done = printable(title), total, 0.0
+        self.started = self.logged = time.monotonic()
+        self.bar: Any = None
+
+    def __enter__(self) -> Self:
+        if _enabled and sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+            columns += [progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
+            self.bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+            )
+            self.task = self.bar.add_task(self.title, total=self.total or None)
+            self.bar.start()
+        return self
+
+    def advance(self, amount: float = 1, total: float = 0) -> None:
+        self.done, self.total = self.done + amount, total or self.total
+        if self.bar:
+            self.bar.update(self.task, completed=self.done, total=self.total or None)
+        elif self.done and self.total and (now := time.monotonic()) - self.logged > _LOG_EVERY:
+            self.logged, left = now, (now - self.started) * (self.total / self.done - 1)
+            say(f"{self.title}: {self.done / self.total:.0%}, {duration(left)} left")
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar:
+            self.bar.stop()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

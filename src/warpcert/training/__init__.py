@@ -1,0 +1,5 @@
+"""The training loop and its losses."""
+
+from warpcert.training.loop import Recipe, train
+
+__all__ = ["Recipe", "train"]
