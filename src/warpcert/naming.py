@@ -31,13 +31,16 @@ def number(text: float | str) -> float:
     return value
 
 
-def numbers(value: Numbers) -> tuple[float, ...]:
-    """One number, a sequence, or text with `+` or `,` between the numbers."""
+def pieces(value: Any) -> list[Any]:
+    """The items of a sequence, or of text with `+` or `,` between them. Anything else is one item."""
     if isinstance(value, str):
-        return tuple(map(number, re.split(r",|(?<![eE])\+", value)))
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    return tuple(map(number, value)) if isinstance(value, Iterable) else (number(value),)
+        return re.split(r",|(?<=[^eE:,+])\+", value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def numbers(value: Numbers) -> tuple[float, ...]:
+    return tuple(map(number, pieces(value)))
 
 
 def names_code(text: str) -> bool:

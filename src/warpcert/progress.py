@@ -38,7 +38,11 @@ class Progress:
             columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
             columns += [progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
             self.bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+                *columns,
+                console=console.Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=2,
             )
             self.task = self.bar.add_task(self.title, total=self.total or None)
             self.bar.start()

@@ -2,28 +2,51 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from warpcert import progress
+from warpcert import __version__, progress
+from warpcert.cli.certify import certify
+from warpcert.cli.data import fetch, inspect
+from warpcert.cli.demo import demo
+from warpcert.cli.predict import predict
+from warpcert.cli.report import export, report
+from warpcert.cli.study import study
 from warpcert.cli.train import train
+from warpcert.cli.verify import verify
 from warpcert.errors import WarpcertError
 
 app = typer.Typer(
-    help="Prove that a point-cloud classifier keeps its answer when an object is deformed.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    epilog="Exit codes: 0 done, 1 accuracy under --min-accuracy, 2 bad input or a failed write, 130 interrupted.",
 )
-for command in (train,):
+for command in (demo, certify, predict, verify, train, study, report, export, inspect, fetch):
     app.command()(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None: ...
-
-
-def main() -> None:
+def _start(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Prove that a point-cloud classifier keeps its answer when an object is deformed."""
     progress.enable()
-    app(prog_name="warpcert")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Idle OpenMP threads would otherwise spin, and take cores from the inference workers and from other jobs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    try:
+        app(arguments, prog_name="warpcert")
+    except (WarpcertError, OSError, MemoryError) as error:
+        print(progress.printable(f"error: {' '.join(str(error).split()) or 'out of memory'}"), file=sys.stderr)
+        sys.exit(2)

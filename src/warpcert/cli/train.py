@@ -12,9 +12,13 @@ def train(
     out: Annotated[Path, Option(help="Where to save the model. The same command resumes.")],
     architecture: Annotated[
         str | None,
-        Option(help="pointnet (default), pointnet-tnet, pointnet-aligned, pointnet2, dgcnn, curvenet or package.module:factory."),
+        Option(
+            help="pointnet (default), pointnet-tnet, pointnet-aligned, pointnet2, dgcnn, curvenet or package.module:factory."
+        ),
     ] = None,
-    model: Annotated[str | None, Option(help="Fine-tune this checkpoint, bundled model or package.module:factory.")] = None,
+    model: Annotated[
+        str | None, Option(help="Fine-tune this checkpoint, bundled model or package.module:factory.")
+    ] = None,
     weights: o.Weights = None,
     model_up: o.ModelUp = None,
     classes: o.Classes = None,
@@ -22,7 +26,9 @@ def train(
     sigma: Annotated[str | None, Option(help="The noise level; for a composition, one for each part: 0.6+0.2.")] = None,
     protocol: o.Protocol = "default",
     consistency: Annotated[float, Option(help="Weight of the consistency loss, such as 2.")] = 0.0,
-    points: Annotated[int | None, Option(help="Points to a cloud. Default: the model's, else 1024 on a GPU and 128 on a CPU.")] = None,
+    points: Annotated[
+        int | None, Option(help="Points to a cloud. Default: the model's, else 1024 on a GPU and 128 on a CPU.")
+    ] = None,
     epochs: int = 30,
     batch_size: int = 128,
     learning_rate: Annotated[float | None, Option(help="Default: 0.008, or 0.002 from trained weights.")] = None,
@@ -67,7 +73,15 @@ def train(
         look_up("architecture", str(start), ARCHITECTURES)
     points = points or (128 if choose_device(device).type == "cpu" else 1024)
     data = wc.load_dataset(
-        dataset, split, max(points, 1024), limit=limit, stratified=stratified, up=up, normalize=normalize, variant=variant, seed=seed
+        dataset,
+        split,
+        max(points, 1024),
+        limit=limit,
+        stratified=stratified,
+        up=up,
+        normalize=normalize,
+        variant=variant,
+        seed=seed,
     )
     say(f"Training on {len(data):,} objects of {data.name}, at {points} points")
     wc.train(start, data, smoothing, points=points, recipe=recipe, out=out, device=device)

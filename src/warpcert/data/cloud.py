@@ -54,11 +54,14 @@ class Frame:
         points = to_z_up((self.pick(vertices) - self.centre) / self.scale, self.up)
         return checked_points(np.ascontiguousarray(points, dtype=np.float32))
 
-    @property
-    def noise_gain(self) -> float:
-        """How much larger noise on the scan can be on the chosen points, when they use a row more than once."""
-        uses = np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
-        return float(np.sqrt(uses.max()))
+    def scan_length(self, radius: float, per_point: bool) -> float:
+        """A radius in the scan's units. Noise on a row that several chosen points use counts that many times."""
+        uses = (
+            np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
+            if per_point
+            else [1]
+        )
+        return radius * self.scale / max(1.0, float(np.sqrt(np.max(uses))))
 
     def to_json(self) -> dict[str, Any]:
         """`chosen` is a count where the points are simply the first rows."""
@@ -171,7 +174,9 @@ def _spread_out(vertices: np.ndarray, count: int, up: str) -> np.ndarray:
     return ops.farthest_points(torch.from_numpy(local / (np.abs(local).max() or 1))[None], count)[0].numpy()
 
 
-def _sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _sample_surface(
+    vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
     a, b, c = (vertices[faces[:, corner]] for corner in range(3))
     areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)

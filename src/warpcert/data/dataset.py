@@ -53,6 +53,9 @@ class Dataset:
             digest.update(repr((cloud.name, cloud.frame.centre, cloud.frame.scale, cloud.frame.up)).encode())
         return digest.hexdigest()
 
+    def named(self, name: str) -> "Dataset":
+        return replace(self, name=name)
+
     def subset(self, chosen: Iterable[int]) -> "Dataset":
         chosen = list(chosen)
         return replace(

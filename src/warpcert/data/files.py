@@ -27,7 +27,9 @@ def blame(source: object) -> Iterator[None]:
     except WarpcertError as error:
         raise WarpcertError(str(error) if str(error).startswith(str(source)) else f"{source}: {error}") from error
     except Exception as error:
-        raise WarpcertError(f"{source}: cannot be read, it may be damaged or cut short ({first_line(error)})") from error
+        raise WarpcertError(
+            f"{source}: cannot be read, it may be damaged or cut short ({first_line(error)})"
+        ) from error
 
 
 def read_scan(path: Path) -> Scan:

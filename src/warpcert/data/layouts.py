@@ -16,7 +16,8 @@ from warpcert.errors import WarpcertError, look_up
 SPLITS = ("train", "test", "val")
 #: Files that come with clouds and are not clouds. Any other file in a dataset's folder must be readable.
 _COMPANION = re.compile(
-    r"[._].*|.*\.(mtl|png|jpe?g|md|json|xml|ya?ml|toml|pdf|db|ini)|(readme|licen[cs]e|notice)(\..*)?|shape_names\.txt", re.I
+    r"[._].*|.*\.(mtl|png|jpe?g|md|json|xml|ya?ml|toml|pdf|db|ini)|(readme|licen[cs]e|notice)(\..*)?|shape_names\.txt",
+    re.I,
 )
 _SCANOBJECTNN_FILES = {
     "obj_only": "main_split_nobg/{}_objectdataset.h5",
@@ -68,8 +69,10 @@ def open_source(location: str | Path, split: str, variant: str | None) -> Source
             for layout in LAYOUTS:
                 if source := layout(folder, split, variant and variant.lower()):
                     return source
-        if wrapped and inside[0].name.lower() not in SPLITS and any(
-            child.is_dir() and child.name.lower() not in SPLITS for child in _children(inside[0])
+        if (
+            wrapped
+            and inside[0].name.lower() not in SPLITS
+            and any(child.is_dir() and child.name.lower() not in SPLITS for child in _children(inside[0]))
         ):
             path = inside[0]
         return _class_folders(path, split)
@@ -117,7 +120,9 @@ def _array_files(paths: Sequence[Path]) -> Source:
     source = replace(source, classes=source.classes or classes or (read_lines(listed) if listed.is_file() else None))
     if paths[0].name.startswith("ply_data_"):
         known = MODELNET10 if "modelnet10" in paths[0].parent.name.lower() else MODELNET40
-        return Source("ModelNet, HDF5 shards", source.entries, source.classes or known, "y", normalized=True, in_order=True)
+        return Source(
+            "ModelNet, HDF5 shards", source.entries, source.classes or known, "y", normalized=True, in_order=True
+        )
     if "_objectdataset" in paths[0].name:
         return Source("ScanObjectNN, HDF5", source.entries, SCANOBJECTNN, "y", in_order=True)
     return source
@@ -159,7 +164,9 @@ def _scanobjectnn_hdf5(folder: Path, split: str, variant: str | None) -> Source 
     present = {name: folder / file for name, file in files.items() if (folder / file).is_file()}
     # Inside one split's folder, only the folder's name tells whether there is background.
     absent = "obj_bg" if folder.resolve().name.endswith("nobg") else "obj_only"
-    present |= {name: folder / file.name for name, file in files.items() if (folder / file.name).is_file() and name != absent}
+    present |= {
+        name: folder / file.name for name, file in files.items() if (folder / file.name).is_file() and name != absent
+    }
     if not present:
         return None
     if variant is None and len(present) > 1:

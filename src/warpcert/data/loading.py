@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -89,7 +89,9 @@ def load_dataset(
                 clouds.append(_load(entry, settled[id(part)], points, seed, cached=len(part.entries) > 1))
             progress.advance()
     normalization = parts[0].normalization if normalize else "none"
-    return Dataset(clouds, [labels[index] for index in indices], indices, classes, normalization, _name(source), parts[0].layout)
+    return Dataset(
+        clouds, [labels[index] for index in indices], indices, classes, normalization, _name(source), parts[0].layout
+    )
 
 
 def _is_path(source: Any) -> bool:
@@ -165,7 +167,10 @@ def _settled(source: Source, points: int, up: str | None, normalize: bool) -> So
 
 def _is_normalized(cloud: np.ndarray) -> bool:
     """Loose enough for the first few points of a normalised cloud, whose centroid has drifted."""
-    return bool(np.linalg.norm(cloud.mean(0)) < 0.02 + 2 / len(cloud) ** 0.5 and 0.85 < np.linalg.norm(cloud, axis=1).max() < 1.01)
+    return bool(
+        np.linalg.norm(cloud.mean(0)) < 0.02 + 2 / len(cloud) ** 0.5
+        and 0.85 < np.linalg.norm(cloud, axis=1).max() < 1.01
+    )
 
 
 def _is_spread_out(cloud: np.ndarray, count: int) -> bool:
@@ -184,10 +189,16 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
         return fit_cloud(Scan(entry.content), entry.name, *settings)
     path = None
     if cached and entry.content.is_file():
-        key = repr((_SAMPLING_VERSION, sha256_of(entry.content), entry.content.suffix, settings, source.with_background))
+        key = repr(
+            (_SAMPLING_VERSION, sha256_of(entry.content), entry.content.suffix, settings, source.with_background)
+        )
         path = cache_folder() / "samples" / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
         with suppress(Exception), np.load(path) as stored:  # Whatever is wrong with an entry, it is made again.
-            frame = replace(Frame.from_json(json.loads(stored["frame"].item())), chosen=stored["chosen"], weights=stored.get("weights"))
+            frame = replace(
+                Frame.from_json(json.loads(stored["frame"].item())),
+                chosen=stored["chosen"],
+                weights=stored.get("weights"),
+            )
             return Cloud(torch.from_numpy(stored["points"]), frame, entry.name)
     scan = read_scan(entry.content)
     cloud = fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
@@ -197,3 +208,28 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
         with suppress(OSError), write_atomically(path, durable=False) as file:  # A read-only cache only costs time.
             np.savez(file, frame=header, **{name: array for name, array in arrays.items() if array is not None})
     return cloud
+
+
+def load_in_frames(
+    source: Any,
+    frame_for: Callable[[str], Frame],
+    split: str = "test",
+    variant: str | None = None,
+    limit: int | None = None,
+) -> Dataset:
+    """Read objects into the frames of their certificates, found by name. Nothing is fitted."""
+    parts = _sources(source, split.lower(), variant)
+    entries, clouds = [entry for part in parts for entry in part.entries][:limit], []
+    for entry in entries:
+        frame, content = frame_for(entry.name), entry.content
+        with blame(content if isinstance(content, Path) else entry.name):
+            clouds.append(
+                Cloud(
+                    frame.apply(read_scan(content).vertices if isinstance(content, Path) else content),
+                    frame,
+                    entry.name,
+                )
+            )
+    if not clouds:
+        raise WarpcertError(f"{_name(source)} has no clouds")
+    return Dataset(clouds, [entry.label for entry in entries], range(len(clouds)), parts[0].classes, name=_name(source))

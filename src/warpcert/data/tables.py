@@ -9,7 +9,9 @@ import numpy as np
 from warpcert.errors import WarpcertError
 
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-_AXIS_NAME = re.compile(r"\W*(?:(?:pos|position|points?|coord|coordinate|location)[ _.:]?)?([a-z]+|[012])(?:[ _(\[].*)?")
+_AXIS_NAME = re.compile(
+    r"\W*(?:(?:pos|position|points?|coord|coordinate|location)[ _.:]?)?([a-z]+|[012])(?:[ _(\[].*)?"
+)
 _AXES = ({"x", "easting", "east", "0"}, {"y", "northing", "north", "1"}, {"z", "elevation", "height", "altitude", "2"})
 _COMMENTS = ("#", "//", "%")
 
@@ -52,7 +54,9 @@ def _separator(line: str) -> str | None:
     line = line.partition("#")[0]
     if mark := next((mark for mark in ";|" if mark in line), None):
         return mark
-    if line.strip().count("\t") >= 2 and all(" " not in cell.strip() or not _NUMBER.match(cell.strip()) for cell in line.split("\t")):
+    if line.strip().count("\t") >= 2 and all(
+        " " not in cell.strip() or not _NUMBER.match(cell.strip()) for cell in line.split("\t")
+    ):
         return "\t"
     return None if "," not in line or sum(bool(_NUMBER.fullmatch(word)) for word in line.split()) >= 3 else ","
 

@@ -60,7 +60,9 @@ def load_model(
     if names_code(str(source)) and not Path(source).exists():
         network = _from_factory(str(source), weights, overrides)
     elif weights is not None:
-        raise WarpcertError("weights go with a model named as package.module:factory; a checkpoint is a model by itself")
+        raise WarpcertError(
+            "weights go with a model named as package.module:factory; a checkpoint is a model by itself"
+        )
     else:
         path = Path(source)
         if not path.is_file() and path.name == str(source) and not path.suffix:
@@ -71,7 +73,10 @@ def load_model(
         require_between("points", points, 1, MAX_POINTS)
     card = network.card
     network.card = replace(
-        card, points=points or card.points, up=checked_axis(up or card.up), classes=tuple(classes) if classes else card.classes
+        card,
+        points=points or card.points,
+        up=checked_axis(up or card.up),
+        classes=tuple(classes) if classes else card.classes,
     )
     return network.eval()
 
@@ -81,7 +86,9 @@ def save_model(model: nn.Module, path: Location, half: bool = False) -> None:
     network = as_network(model)
     owner = network.module if isinstance(network, ForeignNetwork) else network
     tensors = {
-        name: tensor.detach().to("cpu", torch.float16 if half and tensor.ndim > 1 else tensor.dtype, copy=True).contiguous()
+        name: tensor.detach()
+        .to("cpu", torch.float16 if half and tensor.ndim > 1 else tensor.dtype, copy=True)
+        .contiguous()
         for name, tensor in owner.state_dict().items()
     }
     header = {"format_version": FORMAT_VERSION, "architecture": network.architecture, "settings": network.settings}
@@ -120,7 +127,9 @@ def _from_file(path: Path, overrides: dict[str, Any]) -> Network:
     state, header = _read(path)
     if header:
         if header["architecture"] == ForeignNetwork.architecture:
-            raise WarpcertError("it holds weights for a network of your own; use --model package.module:factory --weights FILE")
+            raise WarpcertError(
+                "it holds weights for a network of your own; use --model package.module:factory --weights FILE"
+            )
         kind, settings = look_up("architecture", header["architecture"], ARCHITECTURES), header["settings"]
         card = _card(header)
     else:
@@ -192,9 +201,13 @@ def _read_pickled(path: Path) -> Mapping[str, Tensor]:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise WarpcertError(f"it holds a pickled {found[1]}, which could run code; save model.state_dict()") from error
+            raise WarpcertError(
+                f"it holds a pickled {found[1]}, which could run code; save model.state_dict()"
+            ) from error
         raise WarpcertError("it is not a PyTorch or safetensors checkpoint") from error
-    while isinstance(content, Mapping) and (key := next((key for key in _WRAPPERS if isinstance(content.get(key), Mapping)), None)):
+    while isinstance(content, Mapping) and (
+        key := next((key for key in _WRAPPERS if isinstance(content.get(key), Mapping)), None)
+    ):
         content = content[key]
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         raise WarpcertError(f"it holds no state dict, by itself or under {', '.join(_WRAPPERS)}")

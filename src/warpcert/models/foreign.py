@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpcert.errors import WarpcertError, first_line
@@ -30,13 +31,17 @@ class ForeignNetwork(Network):
         for channels_first in (False, True):
             try:
                 logits = self._logits(points, channels_first)
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:
                 failures.append(first_line(error))
             else:
                 self.channels_first = channels_first
                 return logits
         shape = tuple(points.shape)
-        raise WarpcertError(f"the model fails on clouds of shape {shape} ({failures[0]}) and transposed ({failures[1]})")
+        raise WarpcertError(
+            f"the model fails on clouds of shape {shape} ({failures[0]}) and transposed ({failures[1]})"
+        )
 
     def _logits(self, points: Tensor, channels_first: bool) -> Tensor:
         # A copy, since a module may change its input in place.
@@ -45,7 +50,9 @@ class ForeignNetwork(Network):
             output = output["logits"]
         logits = output[0] if isinstance(output, tuple | list) else output
         if logits.ndim != 2 or len(logits) != len(points) or logits.shape[1] < 2:
-            raise WarpcertError(f"it returns shape {tuple(logits.shape)}, not (batch, classes) with two classes or more")
+            raise WarpcertError(
+                f"it returns shape {tuple(logits.shape)}, not (batch, classes) with two classes or more"
+            )
         return logits
 
 

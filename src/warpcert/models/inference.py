@@ -5,11 +5,9 @@ logits are closer than that rung can be trusted, which is measured on probe clou
 """
 
 import copy
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +18,7 @@ from warpcert.models.checkpoints import model_hash
 from warpcert.models.foreign import ForeignNetwork, as_network, in_eval_mode
 from warpcert.ops.devices import choose_device, reduced_dtype, true_float32
 from warpcert.ops.fused import fuse
+from warpcert.ops.workers import map_batches
 from warpcert.progress import say
 
 Forward = Callable[[Tensor], Tensor]
@@ -54,7 +53,9 @@ class Classifier:
         network = as_network(model)
         self.card, self.foreign = network.card, isinstance(network, ForeignNetwork)
         tensors = [*network.parameters(), *network.buffers()]
-        in_place = all(t.device == self.device and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
+        in_place = all(
+            t.device == self.device and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors
+        )
         self.network = network if self.foreign and in_place else copy.deepcopy(network).to(self.device).float()
         if not self.foreign:
             self.network.eval().requires_grad_(False)
@@ -81,7 +82,16 @@ class Classifier:
 
     def capacity(self, points: int) -> int:
         """How many clouds to hand over at once to keep the device busy."""
-        return max(self.batch_size or 1, (2**19 * _threads() if self.device.type == "cpu" else 2**24) // points)
+        on_cpu = self.device.type == "cpu"
+        return (
+            max(self._batch(points), 2**19 * torch.get_num_threads() // points) if on_cpu else 4 * self._batch(points)
+        )
+
+    def shrink(self, points: int) -> None:
+        """Halve the batch, after the device ran out of memory."""
+        if self._batch(points) == 1:
+            raise WarpcertError(f"{self.device} runs out of memory on a single cloud")
+        self.batch_size = self._batch(points) // 2
 
     def __call__(self, clouds: Tensor) -> Tensor:
         """The class of each cloud in (batch, points, 3)."""
@@ -186,23 +196,19 @@ class Classifier:
         if self.batch_size:
             return self.batch_size
         if self.device.type == "cpu":
-            return max(2, min(256, (2**10 * _threads() if self.foreign else 2**14) // points))
-        return max(2, (2**22 if not self.foreign and self.network.rounding_tolerance < 1e-3 else 2**18) // points)
+            return max(2, min(256, (2**10 * torch.get_num_threads() if self.foreign else 2**14) // points))
+        return max(2, 2**22 // (points * self.network.relative_cost))
 
     def _in_batches(self, forward: Forward, clouds: Tensor) -> Tensor:
-        size = min(self._batch(clouds.shape[1]), len(clouds))
+        points = clouds.shape[1]
         # A foreign module may not be safe to call from two threads.
-        if self.device.type == "cpu" and not self.foreign and _threads() > 1:
-            rounds = -(-len(clouds) // (size * _threads()))
-            batches = clouds.tensor_split(min(len(clouds), rounds * _threads()))
-            return torch.cat(list(_workers(_threads()).map(torch.inference_mode()(forward), batches)))
+        if self.device.type == "cpu" and not self.foreign:
+            return torch.cat(map_batches(forward, self._batch(points), clouds))
         while True:
             try:
-                return torch.cat([forward(batch).float() for batch in clouds.split(size)])
-            except torch.OutOfMemoryError as error:
-                if size == 1:
-                    raise WarpcertError(f"{self.device} runs out of memory on a single cloud") from error
-                self.batch_size = size = size // 2
+                return torch.cat([forward(batch).float() for batch in clouds.split(self._batch(points))])
+            except torch.OutOfMemoryError:
+                self.shrink(points)
 
 
 def _spread(logits: Tensor) -> Tensor:
@@ -229,22 +235,3 @@ def _seconds(forward: Forward, clouds: Tensor) -> float:
     for _ in range(5):
         forward(clouds).cpu()
     return time.perf_counter() - started
-
-
-def _threads() -> int:
-    return torch.get_num_threads()
-
-
-@cache
-def _workers(count: int) -> ThreadPoolExecutor:
-    """One single-threaded worker for each core: its activations stay in that core's cache, with no barriers."""
-    pool, everyone = ThreadPoolExecutor(count), threading.Barrier(count)
-
-    def settle(_: int) -> None:
-        torch.get_num_threads()  # PyTorch would otherwise reset a new thread's count at its first operation.
-        everyone.wait()
-        torch.set_num_threads(1)
-
-    list(pool.map(settle, range(count)))
-    torch.set_num_threads(count)
-    return pool

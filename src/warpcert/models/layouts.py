@@ -49,7 +49,9 @@ class Translation:
 
     def refuse_normals(self, key: str, coordinates: int = 3) -> None:
         if key in self.left and self.left[key].shape[1] == 2 * coordinates:
-            raise WarpcertError("it was trained on points with normals; warpcert certifies networks that take only x, y, z")
+            raise WarpcertError(
+                "it was trained on points with normals; warpcert certifies networks that take only x, y, z"
+            )
 
     def numbered(self, linear: str, norm: str) -> list[Names]:
         """Layers 0, 1, ... of a pattern, for as long as they exist."""
@@ -144,7 +146,14 @@ def _geometric_dgcnn(move: Translation) -> Built:
         move.rotate_inputs(f"blocks.{block}.mlp", width)  # The centre comes before the offset.
     [embedding] = move.mlp("shared", [("lin1.0.0", "lin1.0.2")])
     *head, classes = move.mlp("head", [("mlp.0.0.0", "mlp.0.0.2"), ("mlp.2.0.0", "mlp.2.0.2"), ("mlp.4", None)])
-    return DGCNN, {"classes": classes, "blocks": blocks, "embedding": embedding, "head": head, "k": 20, "variant": "geometric"}
+    return DGCNN, {
+        "classes": classes,
+        "blocks": blocks,
+        "embedding": embedding,
+        "head": head,
+        "k": 20,
+        "variant": "geometric",
+    }
 
 
 def _dgcnn(move: Translation) -> Built:
@@ -181,7 +190,11 @@ def _curvenet(move: Translation) -> Built:
                 move.linear(f"{ours}.curve_attention.{part}", f"{upstream}.curveaggregation.{name}")
     move.mlp("shared", _sequential("conv0"))
     classes = move.mlp("head", [("conv1", "bn1"), ("conv2", None)])[-1]
-    return CurveNet, {"classes": classes, "stages": [(*stage[:3], own) for stage, own in zip(PUBLISHED, curves)], "k": 20}
+    return CurveNet, {
+        "classes": classes,
+        "stages": [(*stage[:3], own) for stage, own in zip(PUBLISHED, curves)],
+        "k": 20,
+    }
 
 
 class Layout(NamedTuple):

@@ -36,6 +36,8 @@ class Network(nn.Module):
     architecture: ClassVar[str]
     #: The least share of the logits' spread that float32 rounding may move a margin by. Neighbour choices raise it.
     rounding_tolerance: ClassVar[float] = 1e-4
+    #: About how many PointNets one evaluation costs. It sizes batches and pieces of work.
+    relative_cost: ClassVar[int] = 8
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

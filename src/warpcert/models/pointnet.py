@@ -14,6 +14,7 @@ class PointNet(Network):
     """Shared layers, a pool and a head: the network of 3DCertify and 3DeformRS."""
 
     architecture = "pointnet"
+    relative_cost = 1
 
     def __init__(
         self,
@@ -61,6 +62,7 @@ class TNet(nn.Module):
 
 class TNetPointNet(Network):
     architecture = "pointnet-tnet"
+    relative_cost = 3
 
     def __init__(self, classes: int, shared: Sequence[int] = (64, 128, 1024), head: Sequence[int] = (512, 256)) -> None:
         super().__init__(classes=classes, shared=shared, head=head)

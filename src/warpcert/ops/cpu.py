@@ -237,11 +237,18 @@ def reduce_segments(rows: Tensor, ends: Array, mean: bool) -> Tensor:
 
 
 @kernel
-def _pooled_gradients(rows: Array, weight: Array, winners: Array, upstream: Array, d_rows: Array, d_weight: Array) -> None:
+def _pooled_gradients(
+    rows: Array, weight: Array, winners: Array, upstream: Array, d_rows: Array, d_weight: Array
+) -> None:
     for group in range(len(winners)):
         for channel in range(winners.shape[1]):
             gradient, winner = upstream[group, channel], winners[group, channel]
-            row, d_row, weights, d_weights = rows[group, winner], d_rows[group, winner], weight[channel], d_weight[channel]
+            row, d_row, weights, d_weights = (
+                rows[group, winner],
+                d_rows[group, winner],
+                weight[channel],
+                d_weight[channel],
+            )
             for i in range(len(row)):
                 d_row[i] += gradient * weights[i]
             for i in range(len(row)):

@@ -68,7 +68,12 @@ class FusedMLP(nn.Module):
             self.tail = (sign, slope, pending[0].float(), pending[1].float())
         # Raw coordinates and logits need more digits than 16 bits hold, and cost little.
         self.layers = [
-            FrozenLinear(weight, bias, slope, torch.float32 if weight.shape[1] < 16 or layer.norm is None and slope == 1 else self.dtype)
+            FrozenLinear(
+                weight,
+                bias,
+                slope,
+                torch.float32 if weight.shape[1] < 16 or layer.norm is None and slope == 1 else self.dtype,
+            )
             for (weight, bias, slope), layer in zip(self.folded, mlp.layers)
         ]
         self.uses_triton = self.dtype == torch.float16 and devices.has_triton(weight.device)
@@ -116,7 +121,9 @@ class FusedEdgeMLP(nn.Module):
         if not self.halves:
             # Float32, because the two products are large beside their sum.
             halves = split_edge_weight(weight, sources.shape[-1], x.shape[-1])
-            self.halves = [FrozenLinear(half, offset, 1.0, torch.float32) for half, offset in zip(halves, (0 * bias, bias))]
+            self.halves = [
+                FrozenLinear(half, offset, 1.0, torch.float32) for half, offset in zip(halves, (0 * bias, bias))
+            ]
         sources, targets = self.halves[0](sources), self.halves[1](centres)
         if residual is not None:
             sources, targets = sources.add_(residual), targets.sub_(residual)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from warpcert.ops.linear import activate
 from warpcert.ops.neighbours import gather, neighbour_max
-from warpcert.ops.pooling import max_of_products
+from warpcert.ops.pooling import max_of_products, winners
 
 Norm = Literal["before", "after", "none"]
 Pooling = Literal["max", "mean", "both"]
@@ -132,6 +132,5 @@ def _run(layers: Sequence[Layer], rows: Tensor, pooling: Pooling | None) -> Tens
         return layers[-1].pooled(rows)
     rows = layers[-1](rows)
     if pooling == "both":
-        everyone = torch.arange(rows.shape[1], device=rows.device).repeat(len(rows), 1, 1)
-        return torch.cat([neighbour_max(rows, everyone)[:, 0], rows.mean(-2)], -1)
+        return torch.cat([rows.gather(1, winners(rows)[:, None])[:, 0], rows.mean(-2)], -1)
     return rows.sum(-2) / rows.shape[-2] if pooling else rows

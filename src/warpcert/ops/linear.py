@@ -17,11 +17,11 @@ def _has_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) and torch.backends.mkldnn.is_available()
 
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, without gradients."""
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`, without gradients."""
     if _has_onednn(rows) and rows.numel():
-        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")
-    return rows @ weight.T
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return F.linear(rows, weight, bias)
 
 
 class FrozenLinear:

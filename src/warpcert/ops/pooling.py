@@ -11,6 +11,14 @@ from warpcert.ops.linear import product
 _TILE_VALUES = 2**20
 
 
+def winners(values: Tensor) -> Tensor:
+    """`values.argmax(1)` for (groups, rows, channels), which PyTorch does not vectorise on the CPU."""
+    if not values.is_cpu or values.dtype == torch.float64:
+        return values.max(1).indices
+    everyone = torch.arange(values.shape[1]).repeat(len(values), 1, 1)
+    return kernels(values.device).neighbour_winners(values.detach().contiguous(), everyone)[:, 0]
+
+
 def max_of_products(rows: Tensor, weight: Tensor) -> Tensor:
     """`(rows @ weight.T).amax(-2)`."""
     if rows.is_cpu and rows.dtype != torch.float64 and weight.requires_grad:
@@ -22,13 +30,12 @@ class _SparseMax(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
         size, cast = rows.shape[1], weight.to(rows.dtype)
-        maxima, winners = [], []
+        maxima, chosen = [], []
         for tile in rows.detach().split(max(1, _TILE_VALUES // (size * len(weight)))):
             values = product(tile, cast.detach())
-            everyone = torch.arange(size).repeat(len(tile), 1, 1)
-            winners.append(kernels(rows.device).neighbour_winners(values, everyone))
-            maxima.append(values.gather(1, winners[-1]))
-        context.save_for_backward(rows, weight, torch.cat(winners)[:, 0])
+            chosen.append(winners(values))
+            maxima.append(values.gather(1, chosen[-1][:, None]))
+        context.save_for_backward(rows, weight, torch.cat(chosen))
         return torch.cat(maxima)[:, 0].float()
 
     @staticmethod

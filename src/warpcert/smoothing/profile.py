@@ -68,7 +68,9 @@ class Composite(Smoothing):
 
     def __post_init__(self) -> None:
         if not {part.name for part in self.deformation.parts} <= {"twisting", "tapering", "rotation-z"}:
-            raise WarpcertError(f"cannot smooth {self.deformation.name}: only twisting, tapering and rotation-z commute")
+            raise WarpcertError(
+                f"cannot smooth {self.deformation.name}: only twisting, tapering and rotation-z commute"
+            )
         super().__post_init__()
 
     @cached_property
@@ -89,7 +91,10 @@ class Composite(Smoothing):
 
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         """The largest ℓ2 ball in the certified set, which touches it on one part's axis."""
-        return min(part.earned(bounds, extent) for part in self.parts)
+        return min(self.part_radii(bounds, extent).values())
+
+    def part_radii(self, bounds: Bounds, extent: Extent) -> dict[str, float]:
+        return {part.deformation.name: part.radius(bounds, extent) for part in self.parts}
 
     def parameter_counts(self, extent: Extent) -> set[int]:
         return {len(self.parts), len(self.deformation.parameters)}
@@ -103,4 +108,6 @@ class Composite(Smoothing):
         )
 
     def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
-        return math.hypot(*(part.shift(size, extent) for part, size in zip(self.parts, sizes))) < gaussian_budget(bounds)
+        return math.hypot(*(part.shift(size, extent) for part, size in zip(self.parts, sizes))) < gaussian_budget(
+            bounds
+        )

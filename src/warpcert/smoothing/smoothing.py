@@ -101,6 +101,9 @@ class Smoothing(ABC):
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         """The radius, given that the top class leads."""
 
+    def part_radii(self, bounds: Bounds, extent: Extent) -> dict[str, float]:
+        return {self.deformation.name: self.radius(bounds, extent)}
+
     def parameter_counts(self, extent: Extent) -> set[int]:
         return {self.deformation.size(extent.points)}
 

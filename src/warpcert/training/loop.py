@@ -102,7 +102,9 @@ def _starting_point(model: str | nn.Module, data: Dataset, points: int | None) -
         data = data.adapted(network.card.normalization, None)
     if max(label or 0 for label in data.labels) >= outputs or len(data.classes or range(outputs)) != outputs:
         raise WarpcertError(f"the model has {outputs} outputs, and the data has {classes} classes")
-    network.card = replace(network.card, points=size, normalization=data.normalization, classes=data.classes, layout=None)
+    network.card = replace(
+        network.card, points=size, normalization=data.normalization, classes=data.classes, layout=None
+    )
     return network, data
 
 
@@ -159,7 +161,9 @@ class Trainer:
         copies = 2 if self.recipe.consistency else 1
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             logits = self.network(self._inputs(np.tile(objects, copies), generator))
-        loss = training_loss(logits.float().view(copies, len(objects), -1), self.labels[objects], self.recipe.consistency)
+        loss = training_loss(
+            logits.float().view(copies, len(objects), -1), self.labels[objects], self.recipe.consistency
+        )
         loss.backward()
         self.optimiser.step(self.recipe.learning_rate * rate_share)
         return loss.detach()
@@ -176,7 +180,9 @@ class Trainer:
         return {name: float((classify(version) == labels).double().mean()) for name, version in versions.items()}
 
     def _sampled(self, clouds: Tensor) -> Tensor:
-        return clouds if clouds.shape[1] == self.points else ops.gather(clouds, ops.farthest_points(clouds, self.points))
+        return (
+            clouds if clouds.shape[1] == self.points else ops.gather(clouds, ops.farthest_points(clouds, self.points))
+        )
 
     def _inputs(self, objects: np.ndarray, generator: np.random.Generator) -> Tensor:
         some = generator.permutation(self.clouds.shape[1])[: 4 * self.points]
@@ -185,7 +191,9 @@ class Trainer:
             if self.recipe.stretch:
                 stretch, shift = 2 * torch.rand(2, len(clouds), 1, 3, device=self.device) - 1
                 clouds = clouds * (self.recipe.stretch * stretch).exp() + _SHIFT * shift
-            return self.smoothing.apply(clouds, self.smoothing.draw(generator, len(clouds))) if self.smoothing else clouds
+            return (
+                self.smoothing.apply(clouds, self.smoothing.draw(generator, len(clouds))) if self.smoothing else clouds
+            )
 
     def _seeded(self, epoch: int) -> np.random.Generator:
         """Each epoch has a seed of its own, so a resumed run equals an uninterrupted one."""
@@ -201,7 +209,9 @@ class Trainer:
             generator = self._seeded(0)
             hooks = [norm.register_forward_pre_hook(_restate) for norm in trained]
             with torch.no_grad():
-                self.network.eval()(self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator))
+                self.network.eval()(
+                    self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator)
+                )
             for hook in hooks:
                 hook.remove()
         self._save(resume, 0)  # An unwritable place shows now, not after an epoch.
@@ -217,7 +227,9 @@ class Trainer:
         with blame(resume):
             saved = torch.load(resume, map_location=self.device, weights_only=True)
             if saved["identity"] != self.identity:
-                raise WarpcertError("it is from training with other data or settings; delete it or choose another output")
+                raise WarpcertError(
+                    "it is from training with other data or settings; delete it or choose another output"
+                )
         self.network.load_state_dict(saved["network"])
         self.optimiser.load_state_dict(saved["optimiser"])
         say(f"Resuming after epoch {saved['epochs']}")

@@ -1,0 +1,1 @@
+"""What to run, the run store, and local and Ray execution."""
