@@ -94,26 +94,23 @@ def predict(
             ):
                 class_name = data.classes[answer] if data.classes and answer is not None else None
                 record = {
-
-                        "index": index,
-                        "name": cloud.name,
-                        "label": label,
-                        "prediction": answer,
-                        "class_name": class_name
-                    ,
-                    "deformation": noise.deformation.name, "smoothing": noise.name, "protocol": noise.protocol,
-
-                        "sigma": noise.sigmas if len(noise.sigmas) > 1 else noise.sigma,
-                        "alpha": alpha,
-                        "samples": samples
-                    ,
-
-                        "model": name,
-                        "model_hash": weights_hash,
-                        "precision": smoothed.classifier.precision,
-                        "points": size
-                    ,
-                    "format_version": FORMAT_VERSION, "frame": cloud.frame.to_json(),
+                    "index": index,
+                    "name": cloud.name,
+                    "label": label,
+                    "prediction": answer,
+                    "class_name": class_name,
+                    "deformation": noise.deformation.name,
+                    "smoothing": noise.name,
+                    "protocol": noise.protocol,
+                    "sigma": noise.sigmas if len(noise.sigmas) > 1 else noise.sigma,
+                    "alpha": alpha,
+                    "samples": samples,
+                    "model": name,
+                    "model_hash": weights_hash,
+                    "precision": smoothed.classifier.precision,
+                    "points": size,
+                    "format_version": FORMAT_VERSION,
+                    "frame": cloud.frame.to_json(),
                 }
                 common.print_records([record] * as_json)
                 rows.append([cloud.name, "abstains" if answer is None else class_name or str(answer)])

@@ -110,7 +110,7 @@ class Block(nn.Module):
 
 class CurveNet(Network):
     architecture = "curvenet"
-    rounding_tolerance = 2e-2
+    rounding_tolerance = 5e-3
 
     def __init__(self, classes: int, stages: Sequence[Stage] = PUBLISHED, k: int = 20) -> None:
         super().__init__(classes=classes, stages=stages, k=k)

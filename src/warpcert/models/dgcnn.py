@@ -15,7 +15,7 @@ class DGCNN(Network):
     """`variant="geometric"` is 3DeformRS's: biases, batch norm after a plain ReLU, and a max-pool alone."""
 
     architecture = "dgcnn"
-    rounding_tolerance = 3e-3
+    rounding_tolerance = 2e-3
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ logits are closer than that rung can be trusted, which is measured on probe clou
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ class Classifier:
         """The class of each cloud in (batch, points, 3)."""
         ladder, clouds = self._ladder(clouds.shape[1]), clouds.to(self.device)
         started = time.monotonic()
-        with in_eval_mode(self.network), true_float32(self.device), torch.inference_mode():
+        with self._running():
             votes = torch.empty(len(clouds), dtype=torch.int64, device=self.device)
             open_rows = torch.arange(len(clouds), device=self.device)
             for rung in ladder:
@@ -117,6 +118,16 @@ class Classifier:
                 self.try_compiling(clouds.shape[1])
         return votes
 
+    def plain_logits(self, clouds: Tensor) -> Tensor:
+        """From the network as it was given, in float32."""
+        with self._running():
+            return self._in_batches(self.network, clouds.to(self.device))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with in_eval_mode(self.network), true_float32(self.device), torch.inference_mode():
+            yield
+
     def try_compiling(self, points: int) -> None:
         """Put `torch.compile` of a foreign module at the top of the ladder, if it agrees and is faster."""
         ladder, size = self._ladder(points), self._batch(points)
@@ -126,7 +137,7 @@ class Classifier:
         def forward(clouds: Tensor) -> Tensor:  # One batch size, so that it compiles once.
             return self._autocast(compiled, clouds[torch.arange(size, device=self.device) % len(clouds)])[: len(clouds)]
 
-        with in_eval_mode(self.network), true_float32(self.device), torch.inference_mode():
+        with self._running():
             try:
                 rung = self._measured(forward, probe, self.network(probe))
             except Exception as error:
@@ -137,13 +148,13 @@ class Classifier:
 
     def _ladder(self, points: int) -> list[Rung]:
         if points not in self._ladders:
-            with in_eval_mode(self.network), true_float32(self.device), torch.inference_mode():
+            with self._running():
                 self._ladders[points] = self._build_ladder(points)
         return self._ladders[points]
 
     def _build_ladder(self, points: int) -> list[Rung]:
         probe = _probe_clouds(points, max(4, min(64, 2**14 // points))).to(self.device)
-        exact = self._in_batches(self.network, probe)
+        exact = self.plain_logits(probe)
         _require_numbers(exact)
         self._classes[points] = exact.shape[1]
         if self.card.classes and len(self.card.classes) != exact.shape[1]:

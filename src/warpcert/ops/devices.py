@@ -29,9 +29,13 @@ def has_triton(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def cpu_kernels() -> ModuleType:
+    """Numba and Triton are slow to import, so neither is imported before it is used."""
+    return importlib.import_module("warpcert.ops.cpu")
+
+
 def kernels(device: torch.device) -> ModuleType:
-    """The kernel module for a device. Both compilers are slow to import, so neither is imported before use."""
-    return importlib.import_module("warpcert.ops.cuda" if has_triton(device) else "warpcert.ops.cpu")
+    return importlib.import_module("warpcert.ops.cuda") if has_triton(device) else cpu_kernels()
 
 
 def reduced_dtype(device: torch.device) -> torch.dtype | None:

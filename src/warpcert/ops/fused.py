@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from warpcert.ops import devices
 from warpcert.ops.layers import MLP, EdgeMLP, Layer, Pooling, split_edge_weight
 from warpcert.ops.linear import FrozenLinear, activate
-from warpcert.ops.neighbours import gather, neighbour_max
+from warpcert.ops.neighbours import across_clouds, gather, neighbour_max
 
 _CPU_TILE_VALUES = 2**19
 
@@ -48,7 +48,7 @@ def fold(layer: Layer) -> tuple[Tensor, Tensor]:
 
 
 class FusedMLP(nn.Module):
-    def __init__(self, mlp: MLP, dtype: torch.dtype) -> None:
+    def __init__(self, mlp: MLP, dtype: torch.dtype, on_edges: bool = False) -> None:
         super().__init__()
         self.dtype = torch.float32 if mlp.precise else dtype
         self.folded: list[tuple[Tensor, Tensor, float]] = []
@@ -76,14 +76,18 @@ class FusedMLP(nn.Module):
             )
             for (weight, bias, slope), layer in zip(self.folded, mlp.layers)
         ]
-        self.uses_triton = self.dtype == torch.float16 and devices.has_triton(weight.device)
-        self.chain = devices.kernels(weight.device).Chain(self.layers) if self.uses_triton else None
+        self.chain = None
+        if devices.has_triton(weight.device) and len(self.layers) > on_edges:
+            self.chain = devices.kernels(weight.device).Chain.longest(
+                self.layers[on_edges:], mlp.layers[0].slope, self.dtype
+            )
 
     def forward(self, rows: Tensor, pooling: Pooling | None = None) -> Tensor:
         if pooling is None:
             return self.finish(_through(self.layers, rows))
-        if self.chain is not None:
-            return self.finish(self.chain.pooled(rows, pooling))
+        assert pooling == "max" or self.tail is None, "only a maximum commutes with an activation"
+        if self.chain:
+            return self.finish(self.chain(_through(self.layers[: -len(self.chain.layers)], rows), pooling))
         size = rows.shape[1]
         tile = max(1, 2 * _CPU_TILE_VALUES // (size * len(self.layers[-1].bias))) if rows.is_cpu else len(rows)
         return self.finish(torch.cat([self.pool(_through(self.layers, part), pooling) for part in rows.split(tile)]))
@@ -110,7 +114,7 @@ class FusedMLP(nn.Module):
 class FusedEdgeMLP(nn.Module):
     def __init__(self, edges: EdgeMLP, dtype: torch.dtype) -> None:
         super().__init__()
-        self.mlp, self.pooling = FusedMLP(edges.mlp, dtype), edges.pooling
+        self.mlp, self.pooling = FusedMLP(edges.mlp, dtype, on_edges=True), edges.pooling
         self.halves: list[FrozenLinear] = []
 
     def forward(
@@ -130,8 +134,8 @@ class FusedEdgeMLP(nn.Module):
         rest = self.mlp.layers[1:]
         if not rest:
             pooled = activate(neighbour_max(sources, index).add_(targets), slope)
-        elif self.mlp.chain is not None:
-            pooled = self.mlp.chain.over_edges(sources, targets, index, self.pooling)
+        elif self.mlp.chain and len(self.mlp.chain.layers) == len(rest):
+            pooled = self.mlp.chain(sources, self.pooling, targets, across_clouds(index, sources.shape[1]))
         elif sources.is_cpu:
             pooled = self._in_tiles(sources, targets, index, slope)
         else:
@@ -140,8 +144,8 @@ class FusedEdgeMLP(nn.Module):
         return self.mlp.finish(pooled)
 
     def _in_tiles(self, sources: Tensor, targets: Tensor, index: Tensor, slope: float) -> Tensor:
-        cpu, rest = devices.kernels(sources.device), self.mlp.layers[1:]
-        flat_index = (index + sources.shape[1] * torch.arange(len(index))[:, None, None]).flatten(0, 1)
+        cpu, rest = devices.cpu_kernels(), self.mlp.layers[1:]
+        flat_index = across_clouds(index, sources.shape[1]).flatten(0, 1)
         tile = max(1, _CPU_TILE_VALUES // (index.shape[2] * len(rest[-1].bias)))
         pooled = []
         for some_targets, some_index in zip(targets.flatten(0, 1).split(tile), flat_index.split(tile)):

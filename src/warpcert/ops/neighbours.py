@@ -14,9 +14,12 @@ _PAIRS_AT_ONCE = {"cpu": 2**18, "cuda": 2**27}
 
 def gather(values: Tensor, index: Tensor) -> Tensor:
     """Rows of `values` (batch, points, channels) at `index` (batch, ...)."""
-    batch, points, channels = values.shape
-    rows = index.flatten(1) + points * torch.arange(batch, device=index.device)[:, None]
-    return values.reshape(-1, channels).index_select(0, rows.flatten()).view(*index.shape, channels)
+    return values.flatten(0, 1).index_select(0, across_clouds(index, values.shape[1]).flatten()).view(*index.shape, -1)
+
+
+def across_clouds(index: Tensor, points: int) -> Tensor:
+    """Indices into each cloud, as indices into all the batch's points."""
+    return (index.flatten(1) + points * torch.arange(len(index), device=index.device)[:, None]).view(index.shape)
 
 
 def farthest_points(points: Tensor, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpcert.ops.devices import kernels
+from warpcert.ops.devices import cpu_kernels
 from warpcert.ops.linear import product
 
 _TILE_VALUES = 2**20
@@ -16,7 +16,7 @@ def winners(values: Tensor) -> Tensor:
     if not values.is_cpu or values.dtype == torch.float64:
         return values.max(1).indices
     everyone = torch.arange(values.shape[1]).repeat(len(values), 1, 1)
-    return kernels(values.device).neighbour_winners(values.detach().contiguous(), everyone)[:, 0]
+    return cpu_kernels().neighbour_winners(values.detach().contiguous(), everyone)[:, 0]
 
 
 def max_of_products(rows: Tensor, weight: Tensor) -> Tensor:
@@ -41,4 +41,4 @@ class _SparseMax(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor, Tensor]:
         tensors = (tensor.detach().contiguous() for tensor in (*context.saved_tensors, *upstream))
-        return kernels(upstream[0].device).pooled_gradients(*tensors)
+        return cpu_kernels().pooled_gradients(*tensors)

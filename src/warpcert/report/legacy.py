@@ -42,13 +42,11 @@ def read_legacy(path: Path) -> StoredJob:
         ]
         uniform = given.get("uniform") == "True"
         settings = {
-
-                "kind": "certify",
-                "deformation": name,
-                "smoothing": "3deformrs",
-                "protocol": "paper",
-                "guarantee": "parameter"
-            ,
+            "kind": "certify",
+            "deformation": name,
+            "smoothing": "3deformrs",
+            "protocol": "paper",
+            "guarantee": "parameter",
             "norm": "abs"
             if name in DEFORMATIONS and len(DEFORMATIONS[name].parameters) == 1
             else "l1"
@@ -56,7 +54,11 @@ def read_legacy(path: Path) -> StoredJob:
             else "l2",
             "unit": DEFORMATIONS[name].unit if name in DEFORMATIONS else "ratio",
             "sigmas": [[float(part) for part in given["sigma"].split("+")]],  # Already multiplied by π for rotations.
-            "stopping_rule": "fixed", "asked_radius": None, "seed": None, "objects": None, "classes": None,
+            "stopping_rule": "fixed",
+            "asked_radius": None,
+            "seed": None,
+            "objects": None,
+            "classes": None,
             "samples": int(given.get("N", 1000)),
             "selection_samples": int(given.get("N0", 100)),
             "alpha": float(given.get("alpha", 0.001)),
@@ -76,10 +78,17 @@ def legacy_files(job: StoredJob) -> Iterator[tuple[str, list[list[object]]]]:
     for level, rows in job.rows.groupby("level"):
         sigma = "+".join(map(str, settings["sigmas"][level]))
         given = {
-            "dataset": settings["dataset"], "model": settings["model"], "num_points": settings["points"],
-            "base_classifier_path": settings["model_hash"], "certify_method": method, "sigma": sigma,
-            "N0": settings["selection_samples"], "N": settings["samples"], "alpha": settings["alpha"],
-            "uniform": settings["smoothing"] in ("uniform", "circular"), "guarantee": settings["guarantee"],
+            "dataset": settings["dataset"],
+            "model": settings["model"],
+            "num_points": settings["points"],
+            "base_classifier_path": settings["model_hash"],
+            "certify_method": method,
+            "sigma": sigma,
+            "N0": settings["selection_samples"],
+            "N": settings["samples"],
+            "alpha": settings["alpha"],
+            "uniform": settings["smoothing"] in ("uniform", "circular"),
+            "guarantee": settings["guarantee"],
         }
         lines: list[list[object]] = [
             [spreadsheet_safe(f"{key}: {value}") for key, value in given.items()],

@@ -8,9 +8,23 @@ from typing import Any, NamedTuple
 _NORMS = {"abs": "", "l1": " (ℓ1 norm)", "l2": " (ℓ2 norm)", "angle": " (about any axis)"}
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ",
-    "σ": r"$\sigma$", "α": r"$\alpha$", "°": r"$^\circ$", "ℓ": r"$\ell$", "±": r"$\pm$", "–": "--",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "\n": " ",
+    "\r": " ",
+    "σ": r"$\sigma$",
+    "α": r"$\alpha$",
+    "°": r"$^\circ$",
+    "ℓ": r"$\ell$",
+    "±": r"$\pm$",
+    "–": "--",
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
+from unittest.mock import patch
 
 from warpcert.errors import WarpcertError, first_line
 from warpcert.models import Network
@@ -36,8 +37,9 @@ def on_ray(jobs: Sequence[Job], pieces: Iterable[Piece], address: str) -> Iterat
     ours = not ray.is_initialized()
     try:
         if ours:
-            options = {"include_dashboard": False} if address == "local" else {}
-            ray.init(address, log_to_driver=False, logging_level="ERROR", **options)
+            # A new cluster's API server asks cloud metadata addresses where it runs, even with statistics off.
+            with patch("ray._private.node.Node.start_api_server"):
+                ray.init(address, log_to_driver=False, logging_level="ERROR")
         resources = ray.cluster_resources()
         # max_calls=0 keeps GPU workers, and their inference plans, from one piece to the next.
         task = ray.remote(num_cpus=1, num_gpus=int("GPU" in resources), max_retries=_RETRIES, max_calls=0)(do_piece)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from warpcert.deformations import Deformation, deformation_for
 from warpcert.errors import WarpcertError, require_between
 from warpcert.naming import number, pieces
+from warpcert.verification.derivatives import derivative_bounds
 
 MAX_PARAMETERS = 4
 DEFAULT_BUDGET = 20_000
@@ -41,6 +43,7 @@ class Question:
             raise WarpcertError(
                 f"verify takes at most {MAX_PARAMETERS} parameters, and {deformation.name} has more; use certify"
             )
+        derivative_bounds(deformation, torch.ones(1, 1, 3), torch.ones(1, len(deformation.parameters)))  # Or refuses.
         require_between("budget", budget, 1, 10**7)
         if bound is not None:
             return cls(deformation, _ranges(deformation, bound), None, budget)

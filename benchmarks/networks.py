@@ -1,0 +1,113 @@
+"""Evaluations a second, beside the baseline; and whether the votes stay those of plain float32."""
+
+import copy
+
+import numpy as np
+import torch
+
+import warpcert as wc
+from benchmarks.baseline import Baseline
+from benchmarks.common import timed
+from warpcert.certification import Procedure, certify_clouds
+from warpcert.models.inference import Classifier
+from warpcert.ops.devices import true_float32
+from warpcert.training.loop import Trainer
+
+SMOOTHING = wc.smoothing_for("twisting", 0.8)
+HEAVY = ("pointnet-tnet", "pointnet2", "dgcnn", "curvenet")
+
+
+def baseline_rate(module, cloud, device):
+    """Noise, forward pass and counting, in batches of 128. The best of as many batches as fit in 3 s, and two at least."""
+    module, cloud, generator = copy.deepcopy(module).to(device), cloud.to(device), np.random.default_rng(0)
+
+    def batch():
+        with torch.no_grad(), true_float32(device):
+            return module(SMOOTHING.apply(cloud, SMOOTHING.draw(generator, 128))).argmax(1).bincount().cpu()
+
+    seconds = []
+    while sum(seconds) < 3 or len(seconds) < 2:
+        seconds.append(timed(batch)[0])
+    return 128 / min(seconds)
+
+
+def certificate_rate(classifier, data):
+    """Whole certificates: the better of two runs, after one object to warm up."""
+
+    def run(part):
+        return list(certify_clouds(classifier, [SMOOTHING], Procedure(), part.clouds, part.indices))
+
+    run(data.subset([0]))
+    return 1100 * len(data) / min(timed(lambda: run(data))[0] for _ in range(2))
+
+
+def networks(inputs):
+    scale = 1 if inputs.device.type == "cpu" else 100
+    cases = [("pointnet", 1024, 6, "auto"), ("pointnet", 1024, 4, "float32"), ("pointnet", 64, 60, "auto")]
+    yield "network", "points", "precision", "baseline/s", "warpcert/s", "ratio"
+    for name, points, objects, precision in cases + [(name, 1024, 1, "auto") for name in HEAVY]:
+        network = inputs.published(64) if points == 64 else inputs.full_size(name)
+        data = inputs.data(points, objects * scale)
+        classifier = Classifier(network, inputs.device, precision=precision)
+        slow, fast = baseline_rate(Baseline(network), data[0][0], inputs.device), certificate_rate(classifier, data)
+        yield name, points, classifier.precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
+
+
+def own_module(inputs):
+    network, data = inputs.full_size("user"), inputs.data(1024, 2)
+    slow = baseline_rate(network, data[0][0], inputs.device)
+    yield "a module of the user's", "own loop/s", "warpcert/s", "ratio"
+    for precision in ("auto", "bfloat16"):
+        classifier = Classifier(network, inputs.device, precision=precision)
+        for stage in ("eager", "compiled"):
+            if stage == "compiled":
+                stage += f" (in {timed(lambda: classifier.try_compiling(1024))[0]:.0f} s)"  # noqa: B023
+            fast = certificate_rate(classifier, data)
+            yield f"{classifier.precision}, {stage}", f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
+
+
+def votes(inputs):
+    """Real objects under noise at the top of each grid."""
+    noises = [
+        ("twisting", 1.3),
+        ("rotation-xyz", 1.0),
+        ("translation", 0.8),
+        ("affine", 0.25),
+        ("gaussian-noise", 0.13),
+    ]
+    cases = [
+        ("published pointnet", inputs.published(64), 64, 100_000),
+        ("published pointnet", inputs.published(1024), 1024, 10_000),
+    ]
+    cases += [(name, wc.load_model(name), 128, 30_000) for name in ("pointnet", "pointnet2", "dgcnn", "curvenet")]
+    cases += [("pointnet-tnet", inputs.full_size("pointnet-tnet"), 128, 30_000)]
+    cases += [(name, inputs.full_size(name), 1024, 2_000) for name in HEAVY[1:]]
+    yield "network", "points", "votes", "differ from plain float32"
+    for name, network, points, count in cases:
+        classifier, generator = Classifier(network, inputs.device), np.random.default_rng(0)
+        clouds, differing = inputs.data(points, 2000).points.to(inputs.device), 0
+        for batch in range(count // 400):
+            smoothing = wc.smoothing_for(*noises[batch % len(noises)])
+            noisy = smoothing.apply(clouds[generator.integers(len(clouds), size=400)], smoothing.draw(generator, 400))
+            differing += int((classifier(noisy) != classifier.plain_logits(noisy).argmax(1)).sum())
+        yield name, points, f"{count:,}", differing
+
+
+def training(inputs):
+    """One step of 128 clouds. Ours also samples the points and runs Muon; the baseline runs Adam."""
+    yield "PointNet training step, points", "baseline ms", "warpcert ms", "ratio"
+    for points in (64, 128, 1024):
+        data, generator = inputs.data(1024, 1100, "train"), np.random.default_rng(0)
+        network = inputs.published(64).to(inputs.device).train()
+        network.card = wc.load_model("pointnet", points=points).card
+        baseline, trainer = Baseline(network), Trainer(network, data, None, wc.Recipe(), inputs.device)
+        adam, clouds = torch.optim.Adam(baseline.parameters()), trainer.clouds[:128, :points]
+
+        def plain_step(baseline=baseline, adam=adam, clouds=clouds, labels=trainer.labels[:128]):
+            adam.zero_grad()
+            torch.nn.functional.cross_entropy(baseline(clouds), labels).backward()
+            adam.step()
+
+        slow = min(timed(plain_step)[0] for _ in range(3))
+        fast = min(timed(lambda: trainer.step(np.arange(128), generator, 0.1))[0] for _ in range(5))  # noqa: B023
+        yield points, f"{1000 * slow:.0f}", f"{1000 * fast:.0f}", f"{slow / fast:.1f}×"

@@ -1,0 +1,214 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import warpcert as wc
+from tests.helpers import MODELNET, ROOT, Rule, needs_shared, seeded_tensor
+from warpcert.models import ARCHITECTURES, inference, model_hash
+from warpcert.models.inference import Classifier
+from warpcert.ops.fused import fuse
+
+#: For each layout: its tensors' shapes, and the log-probabilities that upstream's code gives with seeded weights.
+UPSTREAM = json.loads((ROOT / "tests" / "data" / "upstream.json").read_text())
+
+
+def upstream_state(layout):
+    return {name: seeded_tensor(name, shape) for name, shape in UPSTREAM[layout]["shapes"].items()}
+
+
+def loaded(content, **options):
+    torch.save(content, "model.pth")
+    return wc.load_model("model.pth", **options)
+
+
+@pytest.mark.parametrize("layout", UPSTREAM)
+@pytest.mark.parametrize("inputs", ["synthetic", pytest.param("modelnet", marks=needs_shared)])
+def test_logits_match_upstream(layout, inputs):
+    network = loaded(upstream_state(layout), up="z")
+    clouds = torch.tensor(np.random.RandomState(0).normal(0, (0.2, 0.35, 0.1), (2, 1024, 3)), dtype=torch.float32)
+    if inputs == "modelnet":
+        clouds = wc.load_dataset(MODELNET, limit=2).points
+    # Rounding can swap a DGCNN's k-th and next neighbours, in upstream's own code too.
+    tolerance = 2e-3 if layout.startswith("dgcnn") else 5e-5
+    with torch.no_grad():
+        for form in (network, fuse(network, torch.float32)):
+            logits = torch.cat([form(cloud[None]) for cloud in clouds])
+            torch.testing.assert_close(
+                logits.log_softmax(1), torch.tensor(UPSTREAM[layout][inputs]), atol=tolerance, rtol=0
+            )
+
+
+@pytest.mark.parametrize("wrapper", ["model_param", "model_state_dict", "state_dict"])
+def test_wrappers_prefixes_and_numpy_scalars(wrapper):
+    state = upstream_state("pointnet")
+    prefixed = {f"module._orig_mod.{name}": tensor for name, tensor in state.items()}
+    content = {wrapper: prefixed, "epoch": np.int64(3), "accuracy": np.float64(0.9), "optimizer": {"state": {}}}
+    assert model_hash(loaded(content)) == model_hash(loaded(state))
+
+
+def test_a_checkpoint_from_a_gpu_and_numpy_1_loads():
+    torch.save(
+        {"state_dict": upstream_state("pointnet"), "accuracy": np.float64(0.9)},
+        "new.pth",
+        _use_new_zipfile_serialization=False,
+    )
+    content = Path("new.pth").read_bytes()
+    assert b"numpy._core" in content and b"X\x03\x00\x00\x00cpu" in content
+    Path("old.pth").write_bytes(
+        content.replace(b"numpy._core", b"numpy.core").replace(b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:0")
+    )
+    assert model_hash(wc.load_model("old.pth")) == model_hash(wc.load_model("new.pth"))
+
+
+def test_classes_and_widths_come_from_the_shapes_and_defaults_can_be_overridden():
+    shapes = {
+        name: [{1024: 96, 2048: 192, 40: 7}.get(size, size) for size in shape]
+        for name, shape in UPSTREAM["dgcnn"]["shapes"].items()
+    }
+    state = {name: seeded_tensor(name, shape) for name, shape in shapes.items()}
+    default, changed, clouds = loaded(state), loaded(state, k=5, up="z", points=30), torch.randn(1, 30, 3)
+    assert (default.k, default.card.up, default.card.points, default(clouds).shape) == (20, "y", 1024, (1, 7))
+    assert (changed.k, changed.card.up, changed.card.points) == (5, "z", 30)
+    y_up = torch.stack([clouds[..., 0], clouds[..., 2], -clouds[..., 1]], -1)
+    assert torch.equal(default(clouds), loaded(state, up="z")(y_up))
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "message"),
+    [
+        ("pointnet", {"mlp2.0.weight": None}, "mlp2.0.weight is missing"),
+        ("pointnet", {"mlp2.0.bias": None}, "bias is missing"),
+        ("pointnet", {"extra.weight": torch.ones(1)}, "no tensor extra.weight"),
+        ("pointnet", {"mlp3.0.weight": torch.ones(512, 9)}, "does not fit"),
+        ("pointnet", {"mlp3.0.bias": torch.full((512,), torch.nan)}, "NaN"),
+        ("pointnet", {"mlp1.0.weight": None}, "match no known network"),
+        ("pointnet-tnet", {"feat.conv1.weight": torch.ones(64, 6, 1)}, "normals"),
+        ("pointnet2-ssg", {"sa1.mlp_convs.0.weight": torch.ones(64, 6, 1, 1)}, "normals"),
+        ("pointnet2-msg", {"sa1.conv_blocks.0.0.weight": torch.ones(32, 6, 1, 1)}, "normals"),
+    ],
+)
+def test_loading_is_strict(layout, change, message):
+    with pytest.raises(wc.WarpcertError, match=f"model.pth: .*{message}"):
+        loaded({name: tensor for name, tensor in (upstream_state(layout) | change).items() if tensor is not None})
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_loading_never_runs_code_and_names_a_bad_file():
+    with pytest.raises(wc.WarpcertError, match="could run code"):
+        loaded({"state_dict": upstream_state("pointnet"), "extra": Payload()})
+    for content in (pickle.dumps(Payload()), b"", b"hello", Path("model.pth").read_bytes()[:5000]):
+        Path("bad.pth").write_bytes(content)
+        with pytest.raises(wc.WarpcertError, match="^bad.pth: "):
+            wc.load_model("bad.pth")
+    assert not Path("ran").exists()
+    safetensors.torch.save_file({"a": torch.ones(1)}, "later.safetensors", {"warpcert": '{"format_version": 2}'})
+    with pytest.raises(wc.WarpcertError, match="upgrade warpcert"):
+        wc.load_model("later.safetensors")
+    with pytest.raises(wc.WarpcertError, match="did you mean 'pointnet'"):
+        wc.load_model("poitnet")
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_saving_keeps_the_function_and_the_card(name, pointnet):
+    network, clouds = ARCHITECTURES[name].for_training(40, 32).eval(), torch.randn(2, 32, 3)
+    network.card = pointnet.card
+    wc.save_model(network, "model.safetensors")
+    again = wc.load_model("model.safetensors")
+    assert (
+        again.card == network.card
+        and model_hash(again) == model_hash(network)
+        and torch.equal(again(clouds), network(clouds))
+    )
+
+
+class Upstreamish(nn.Module):
+    """Takes (batch, 3, points), changes its input, squeezes a batch of one, and returns a tuple."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv1d(3, 5, 1)
+
+    def forward(self, clouds):
+        return self.convolution(clouds.mul_(2)).amax(2).squeeze().log_softmax(1), None
+
+
+def test_any_classifier_works_without_a_wrapper():
+    model, clouds = Upstreamish(), torch.randn(9, 20, 3)
+    expected = model(clouds.mT.clone())[0].argmax(1)
+    for options in ({}, {"batch_size": 1}, {"precision": "bfloat16"}):
+        assert torch.equal(Classifier(model, **options)(clouds), expected)
+    assert torch.equal(Classifier(model.double())(clouds), expected) and model.convolution.weight.dtype == torch.float64
+
+
+def test_a_long_job_compiles_a_foreign_module_and_keeps_its_votes(monkeypatch):
+    model, clouds, timings = Upstreamish(), torch.randn(700, 20, 3), iter([1.0, 2.0])
+    monkeypatch.setattr(inference, "_COMPILE_AFTER", 0.0)
+    monkeypatch.setattr(inference, "_seconds", lambda *_: next(timings))
+    monkeypatch.setattr(torch, "compile", lambda module, real=torch.compile, **_: real(module, backend="eager"))
+    classifier = Classifier(model)
+    assert torch.equal(classifier(clouds), classifier(clouds)) and len(classifier._ladder(20)) == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Sequential(nn.Flatten(), nn.BatchNorm1d(60, track_running_stats=False)), "rest of its batch"),
+        (nn.Sequential(nn.Flatten(), nn.Threshold(0, torch.nan)), "NaN logits"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(7, 2)), "fails on clouds of shape"),
+        (nn.Identity(), r"not \(batch, classes\)"),
+        ("pointnet", "load_model"),
+    ],
+)
+def test_a_model_that_would_void_the_proof_is_refused(model, message):
+    with pytest.raises(wc.WarpcertError, match=message):
+        Classifier(model)(torch.randn(4, 20, 3))
+
+
+def test_running_out_of_memory_shrinks_the_batch():
+    def fussy(clouds):
+        if len(clouds) > 10:
+            raise torch.OutOfMemoryError
+        return clouds[:, 0, 0] > 0
+
+    clouds = torch.randn(100, 8, 3)
+    assert torch.equal(Classifier(Rule(fussy))(clouds), (clouds[:, 0, 0] > 0).long())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_near_ties_get_the_votes_of_plain_float32(pointnet, objects, threads):
+    """Clouds on the line between two objects, crowded around the point where the class changes."""
+    chair, table, low, high = objects[0][0], objects[1][0], 0.0, 1.0
+    with torch.no_grad():
+        for _ in range(20):
+            middle = (low + high) / 2
+            low, high = (
+                (middle, high)
+                if pointnet(chair.lerp(table, middle)[None]).argmax() == pointnet(chair[None]).argmax()
+                else (low, middle)
+            )
+        clouds = chair.lerp(table, low + torch.linspace(-1e-3, 1e-3, 200)[:, None, None])
+        expected = pointnet(clouds).argmax(1)
+        assert not torch.equal(fuse(pointnet, torch.bfloat16)(clouds).argmax(1), expected)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.autocast("cpu"):
+            assert torch.equal(Classifier(pointnet, "cpu", precision="bfloat16")(clouds), expected)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_fast_path_that_disagrees_on_the_probe_is_not_used(pointnet, objects, monkeypatch):
+    monkeypatch.setattr(inference, "fuse", lambda network, dtype: lambda clouds: 9 * network(clouds).roll(1, 1))
+    assert torch.equal(Classifier(pointnet)(objects.points), pointnet(objects.points).argmax(1))

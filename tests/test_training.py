@@ -1,0 +1,95 @@
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import warpcert as wc
+from warpcert.models import ARCHITECTURES, model_hash
+from warpcert.training.loop import Trainer
+from warpcert.training.losses import training_loss
+
+QUICK = wc.Recipe(epochs=3, batch_size=8, validation=0.25)
+
+
+@pytest.fixture(scope="module")
+def data(objects):
+    return wc.load_dataset((objects.points[[0, 1, 2, 3] * 12], objects.classes * 12))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_learns(name, data):
+    network = wc.train(name, data, points=24, recipe=replace(QUICK, epochs=6, learning_rate=0.003, stretch=0))
+    assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
+    assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))
+
+
+def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkeypatch):
+    smoothing, drawn = wc.smoothing_for("tapering", 0.3), []
+    apply = type(smoothing).apply
+    monkeypatch.setattr(
+        type(smoothing), "apply", lambda self, clouds, draws: drawn.append(draws.values) or apply(self, clouds, draws)
+    )
+    wc.train("pointnet", data, smoothing, points=16, recipe=replace(QUICK, consistency=2, validation=0))
+    assert len(np.unique(np.concatenate(drawn), axis=0)) == 3 * 48 * 2
+
+
+def test_the_consistency_loss_is_the_divergence_from_the_mean():
+    logits, labels = torch.tensor([[[0.8, 0.2]], [[0.4, 0.6]]]).log(), torch.tensor([0])
+    divergence = (
+        0.6 * np.log(0.6 / 0.8) + 0.4 * np.log(0.4 / 0.2) + 0.6 * np.log(0.6 / 0.4) + 0.4 * np.log(0.4 / 0.6)
+    ) / 2
+    assert float(training_loss(logits, labels, 3) - training_loss(logits, labels, 0)) == pytest.approx(
+        3 * divergence, abs=1e-6
+    )
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(data, monkeypatch):
+    whole, step, steps = wc.train("pointnet", data, points=16, recipe=QUICK), Trainer.step, []
+
+    def counted(*arguments):
+        steps.append(None)
+        if len(steps) == 22:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(Trainer, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        wc.train("pointnet", data, points=16, recipe=QUICK, out="model.safetensors")
+    with pytest.raises(wc.WarpcertError, match="other data or settings"):
+        wc.train("pointnet", data, points=16, recipe=replace(QUICK, seed=1), out="model.safetensors")
+    wc.train("pointnet", data, points=16, recipe=QUICK, out="model.safetensors")
+    assert model_hash(wc.load_model("model.safetensors")) == model_hash(whole)
+    assert len(steps) == 22 + 9 and not Path("model.safetensors.resume").exists()
+
+
+def test_fine_tuning_starts_from_the_models_own_function(data, pointnet):
+    network = copy.deepcopy(pointnet)
+    network.card = replace(network.card, points=32)
+    Trainer(network, data, None, QUICK, torch.device("cpu"))._begin(None)
+    assert model_hash(network) != model_hash(pointnet)
+    torch.testing.assert_close(network(data.points), pointnet(data.points), atol=1e-3, rtol=0)
+
+
+def test_fine_tuning_on_other_classes_gets_new_logits_and_leaves_the_original(objects, pointnet):
+    before, data = model_hash(pointnet), wc.load_dataset((objects.points[[0, 2] * 12], ["seat", "flask"] * 12))
+    tuned = wc.train(pointnet, data, recipe=QUICK)
+    assert tuned(objects.points[[0, 2]]).argmax(1).tolist() == [1, 0] and tuned.card.classes == ("flask", "seat")
+    assert model_hash(pointnet) == before
+
+
+def test_a_trained_model_certifies_with_no_other_flag(cli, objects):
+    np.savez("set.npz", data=objects.points[[0, 1, 2, 3] * 8], label=objects.classes * 8)
+    noise = "--deformation twisting+rotation-z --sigma 0.5+20deg"
+    assert cli(f"train set.npz {noise} --points 16 --epochs 5 --learning-rate 0.003 --out model.safetensors").code == 0
+    outcome = cli("certify set.npz --model model.safetensors --limit 2 --json")
+    assert [(r["class_name"], r["points"], r["sigma"][0]) for r in outcome.records] == [
+        ("chair", 16, 0.5),
+        ("table", 16, 0.5),
+    ]
+    assert "this noise differs" not in outcome.err
+    assert "this noise differs" in cli("certify set.npz --model model.safetensors --limit 2 --sigma 0.1+0.1").err
+    assert "go together" in cli("train set.npz --sigma 1 --out other.safetensors").error
+    assert "did you mean 'dgcnn'" in cli("train set.npz --architecture dgcn --out other.safetensors").error
