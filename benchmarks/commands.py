@@ -20,7 +20,9 @@ from warpcert.study.store import Shard, Store
 from warpcert.study.work import CertificateRow
 
 # A child's peak memory starts from its parent's, so a small process stands between this one and the command.
-_MEASURE = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+_MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def measured(title, folder, *arguments):

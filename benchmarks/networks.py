@@ -18,7 +18,7 @@ HEAVY = ("pointnet-tnet", "pointnet2", "dgcnn", "curvenet")
 
 
 def baseline_rate(module, cloud, device):
-    """Noise, forward pass and counting, in batches of 128. The best of as many batches as fit in 3 s, and two at least."""
+    """Noise, forward pass and counting, in batches of 128. The best batch in 3 s, or of two."""
     module, cloud, generator = copy.deepcopy(module).to(device), cloud.to(device), np.random.default_rng(0)
 
     def batch():

@@ -4,6 +4,7 @@ import json
 import zlib
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -43,6 +44,16 @@ def randomised(module, seed=0):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def created(path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return Path(path)
+
+
+def write_h5(path, **arrays):
+    with h5py.File(created(path), "w") as file:
+        file.update(arrays)
 
 
 class Rule(torch.nn.Module):

@@ -40,15 +40,25 @@ def test_json_has_what_an_audit_needs(cli, meshes, pointnet):
         cloud, 200, seed=3, index=1
     )
     expected = {
-        "index": 1, "name": "chair/chair.off", "label": 8, "prediction": 8, "class_name": "chair", "sigma": 0.5,
-
-            "radius": certificate.radius,
-            "p_lower": certificate.p_lower,
-            "deformation": "twisting",
-            "guarantee": "input"
-        ,
-        "alpha": 0.001, "samples": 200, "selection_samples": 100, "stopping_rule": "fixed", "seed": 3,
-        "format_version": 1, "smoothing": "gaussian", "norm": "abs", "unit": "rad",
+        "index": 1,
+        "name": "chair/chair.off",
+        "label": 8,
+        "prediction": 8,
+        "class_name": "chair",
+        "sigma": 0.5,
+        "radius": certificate.radius,
+        "p_lower": certificate.p_lower,
+        "deformation": "twisting",
+        "guarantee": "input",
+        "alpha": 0.001,
+        "samples": 200,
+        "selection_samples": 100,
+        "stopping_rule": "fixed",
+        "seed": 3,
+        "format_version": 1,
+        "smoothing": "gaussian",
+        "norm": "abs",
+        "unit": "rad",
     }
     assert {name: record[name] for name in expected} == expected
     assert len(record["model_hash"]) == 64 and record["precision"] and sum(record["votes"].values()) == 200
@@ -111,13 +121,13 @@ def test_predict_finds_each_objects_frame_in_a_run(cli, meshes):
     certified = cli(f"certify meshes {TWIST} --out run.sqlite --json").records
     answers = cli("predict meshes --model pointnet --frame run.sqlite --json").records
     assert [(a["frame"], a["label"]) for a in answers] == [(c["frame"], c["label"]) for c in certified]
-    assert "chair/chair.off   chair" in cli(f"predict meshes {TWIST}").out
+    assert cli(f"predict meshes {TWIST}").out.splitlines()[4].split() == ["chair/chair.off", "chair"]
 
 
 def test_a_users_own_network_and_deformation(cli, meshes):
     Path("mine_for_cli.py").write_text(
-        "import torch, warpcert\n"
-        "def build():\n    return torch.nn.Sequential(torch.nn.Conv1d(3, 2, 1), torch.nn.AdaptiveMaxPool1d(1), torch.nn.Flatten())\n"
+        "import warpcert\nfrom torch import nn\n"
+        "def build():\n    return nn.Sequential(nn.Conv1d(3, 2, 1), nn.AdaptiveMaxPool1d(1), nn.Flatten())\n"
         "lift = warpcert.define_deformation('lift', lambda x, y, z, t: (x, y, z + t), additive=True)\n"
     )
     torch.save({"0.weight": torch.zeros(2, 3, 1), "0.bias": torch.tensor([0.0, 1.0])}, "weights.pth")

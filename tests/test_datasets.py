@@ -5,12 +5,12 @@ import threading
 import zipfile
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import torch
 
 import warpcert as wc
+from tests.helpers import created, write_h5
 from warpcert.data import download, loading
 from warpcert.data.classes import MODELNET10, MODELNET40
 
@@ -19,16 +19,6 @@ CLOUDS -= CLOUDS.mean(1, keepdims=True)
 CLOUDS /= np.linalg.norm(CLOUDS, axis=2).max(1)[:, None, None]
 Y_UP = np.stack([CLOUDS[..., 0], CLOUDS[..., 2], -CLOUDS[..., 1]], -1)
 LABELS = [2, 0, 1, 1, 0, 2]
-
-
-def created(path):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    return Path(path)
-
-
-def write_h5(path, **arrays):
-    with h5py.File(created(path), "w") as file:
-        file.update(arrays)
 
 
 def assert_clouds(data, expected):

@@ -101,6 +101,8 @@ BAD = {
     "nan.xyz": (b"nan nan nan\n" * 9, "no finite points"),
     "gap.csv": (b"1,2,3\n4,,6\n7,8,9\n", "'4,,6' does not have a number"),
     "first.csv": (b"1,2\n4,5,6\n7,8,9\n", "fewer than three"),
+    "word.csv": (b"n/a,2,3\n4,5,6\n7,8,9\n", "fewer than three"),
+    "cell.csv": (b"1,2,3\n#DIV/0!,5,6\n7,8,9\n", "line 2 has the spreadsheet error"),
     "shifted.xyz": (b"1 2 3 9\n4 6 9\n7 8 9 9\n", "does not have the 4 values"),
     "flat.csv": (b"x,y,intensity\n1,2,3\n4,5,6\n", "only two of x, y and z"),
     "short.pts": (b"5\n1 2 3\n4 5 6\n", "says 5 points"),

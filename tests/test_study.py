@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import warpcert as wc
 from tests.helpers import ROOT
-from warpcert.models import BUNDLED
 from warpcert.study.definition import load_study
 
 STUDY = """
@@ -150,7 +150,7 @@ def test_ray_redoes_the_piece_of_a_killed_worker(expected):
     ],
 )
 def test_other_weights_data_or_settings_never_enter_an_old_run(expected, cli, change, named):
-    command = "certify things.npz --model pointnet --points 32 --deformation twisting --sigma 0.2 --samples 50 --out run.sqlite"
+    command = "certify things.npz --model pointnet --deformation twisting --sigma 0.2 --samples 50 --out run.sqlite"
     before = cli(f"{command} --json").records
     assert named in cli(f"{command} {change}").error
     assert cli(f"{command} --json").records == before
@@ -183,7 +183,7 @@ def test_a_dry_run_counts_evaluations_and_stores_nothing(expected, cli):
 
 
 def test_weights_for_each_sigma_form_one_sweep(expected):
-    own = f'checkpoints = [{{model = "{BUNDLED["robust-twisting"]}", deformation = "twisting", sigma = 0.1}}]\n[[datasets]]'
+    own = 'checkpoints = [{model = "robust-twisting", deformation = "twisting", sigma = 0.1}]\n[[datasets]]'
     Path("study.toml").write_text(
         STUDY.replace("[[datasets]]", own).replace(', "rotation-xyz", "tapering", "gaussian-noise", "shearing"', "")
     )
@@ -217,3 +217,28 @@ def test_overlapping_blocks_are_run_once(expected):
 def test_a_study_is_checked_whole_before_any_work(expected, cli, old, new, message):
     Path("study.toml").write_text(STUDY.replace(old, new))
     assert message in cli("study study.toml").error and not list(Path().glob("*.sqlite"))
+
+
+def test_changed_code_never_enters_an_old_run(objects):
+    def run(sign, kind):
+        lift = wc.define_deformation("lift", lambda x, y, z, t: (x, y, z + sign * t), additive=True)
+        return wc.sweep(kind(), objects.clouds[0], lift, [0.1], samples=20, out="run.sqlite")
+
+    def network():
+        class Net(torch.nn.Module):
+            def forward(self, clouds):
+                return clouds.amax(1)
+
+        return Net()
+
+    def edited():
+        class Net(torch.nn.Module):
+            def forward(self, clouds):
+                return clouds.amin(1)
+
+        return Net()
+
+    assert run(1, network).acr == run(1, network).acr
+    for change, named in (((2, network), "geometry"), ((1, edited), "weights")):
+        with pytest.raises(wc.WarpcertError, match=named):
+            run(*change)

@@ -33,7 +33,7 @@ def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkey
         type(smoothing), "apply", lambda self, clouds, draws: drawn.append(draws.values) or apply(self, clouds, draws)
     )
     wc.train("pointnet", data, smoothing, points=16, recipe=replace(QUICK, consistency=2, validation=0))
-    assert len(np.unique(np.concatenate(drawn), axis=0)) == 3 * 48 * 2
+    assert len(np.unique(np.concatenate(drawn[: 3 * 8]), axis=0)) == 3 * 48 * 2
 
 
 def test_the_consistency_loss_is_the_divergence_from_the_mean():

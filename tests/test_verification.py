@@ -174,3 +174,14 @@ def test_a_verdict_does_not_depend_on_the_other_objects(pointnet, objects):
 def test_what_cannot_be_verified_is_refused(model, deformation, bound, message, objects):
     with pytest.raises(wc.WarpcertError, match=message):
         wc.verify(wc.load_model(model) if isinstance(model, str) else model, objects.clouds[0], deformation, bound)
+
+
+def test_the_callers_low_precision_settings_change_no_verdict_and_are_restored(pointnet, objects):
+    expected = wc.verify(pointnet, objects.clouds[0], "rotation-y", "5deg")
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            assert wc.verify(pointnet, objects.clouds[0], "rotation-y", "5deg") == expected
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -18,26 +18,51 @@ if TYPE_CHECKING:
     from warpcert.verification import Verdict, verify
 
 # Imported on first use, so that `warpcert --help` does not wait for PyTorch.
-_EXPORTS = {
-    "api": ["run_study", "sweep"],
-    "certification": ["Certificate", "SmoothedClassifier"],
-    "data": ["Cloud", "Dataset", "Frame", "load_cloud", "load_dataset"],
-    "deformations": ["Deformation", "define_deformation", "deformation_for"],
-    "errors": ["WarpcertError"],
-    "models": ["load_model", "save_model"],
-    "report": ["Results", "load_results"],
-    "smoothing": ["Smoothing", "sigma_grid", "smoothing_for"],
-    "training": ["Recipe", "train"],
-    "verification": ["Verdict", "verify"],
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = list(_HOMES)
+_MODULES = (
+    "errors",
+    "deformations",
+    "smoothing",
+    "data",
+    "models",
+    "certification",
+    "verification",
+    "training",
+    "report",
+    "api",
+)
+__all__ = [
+    "Certificate",
+    "Cloud",
+    "Dataset",
+    "Deformation",
+    "Frame",
+    "Recipe",
+    "Results",
+    "SmoothedClassifier",
+    "Smoothing",
+    "Verdict",
+    "WarpcertError",
+    "define_deformation",
+    "deformation_for",
+    "load_cloud",
+    "load_dataset",
+    "load_model",
+    "load_results",
+    "run_study",
+    "save_model",
+    "sigma_grid",
+    "smoothing_for",
+    "sweep",
+    "train",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'warpcert' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"warpcert.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"warpcert.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -1,12 +1,13 @@
 """Whole jobs in one call."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from warpcert.certification import Procedure
-from warpcert.data import Dataset, load_dataset
+from warpcert.data import Cloud, Dataset, load_dataset
 from warpcert.deformations import Deformation
 from warpcert.models import as_network
 from warpcert.naming import Numbers
@@ -35,15 +36,20 @@ def sweep(
     precision: str = "auto",
     allow_low_accuracy: bool = False,
 ) -> Sweep:
-    """Certify every object at every σ. `data` is a Dataset, or anything that `load_dataset` takes.
+    """Certify every object at every σ.
 
+    `data` is a Dataset, a Cloud, a path (loaded as the model expects), or clouds in memory (taken as they are).
     With `out`, the votes are stored there and the same call resumes.
     """
     network = as_network(model)
     procedure = Procedure(samples, selection_samples, alpha, seed, share=share)
     task = Smoothings.of(network, deformation, sigmas, protocol, procedure, radius)
-    if not isinstance(data, Dataset):
+    if isinstance(data, str | os.PathLike):
         data = load_dataset(data, points=network.card.points, normalize=network.card.normalization != "none", seed=seed)
+    elif isinstance(data, Cloud):
+        data = Dataset([data], [None], [0], name=data.name)
+    elif not isinstance(data, Dataset):
+        data = load_dataset(data, normalize=False)
     job = Job.of(name, network, data, task, precision=precision, batch_size=batch_size)
     return Results(run_jobs([job], out, device=device, allow_low_accuracy=allow_low_accuracy)).sweeps[0]
 

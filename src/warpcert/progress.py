@@ -27,7 +27,7 @@ class Progress:
     """A bar with the time left on a terminal, and a line now and then in a log."""
 
     def __init__(self, title: str, total: float = 0) -> None:
-        self.title, self.total, self.done = printable(title), total, 0.0
+        self.title, self.total, self.done, self.underway = printable(title), total, 0.0, 0.0
         self.started = self.logged = time.monotonic()
         self.bar: Any = None
 
@@ -49,12 +49,18 @@ class Progress:
         return self
 
     def advance(self, amount: float = 1, total: float = 0) -> None:
-        self.done, self.total = self.done + amount, total or self.total
+        self.done, self.total, self.underway = self.done + amount, total or self.total, 0.0
+        self.preview(0)
+
+    def preview(self, amount: float) -> None:
+        """Show work that is part of the next `advance`."""
+        self.underway += amount
+        shown = max(self.done, min(self.done + self.underway, 0.99 * self.total))
         if self.bar:
-            self.bar.update(self.task, completed=self.done, total=self.total or None)
-        elif self.done and self.total and (now := time.monotonic()) - self.logged > _LOG_EVERY:
-            self.logged, left = now, (now - self.started) * (self.total / self.done - 1)
-            say(f"{self.title}: {self.done / self.total:.0%}, {duration(left)} left")
+            self.bar.update(self.task, completed=shown, total=self.total or None)
+        elif shown and self.total and (now := time.monotonic()) - self.logged > _LOG_EVERY:
+            self.logged, left = now, (now - self.started) * (self.total / shown - 1)
+            say(f"{self.title}: {shown / self.total:.0%}, {duration(left)} left")
 
     def __exit__(self, *_: object) -> None:
         if self.bar:

@@ -11,6 +11,8 @@ from warpcert.smoothing import Bounds, Extent, Smoothing
 from warpcert.smoothing.confidence import exceeds
 
 MAX_SAMPLES = 10**9
+#: A yes-or-no question needs only this many selection draws: it is lost anyway unless one class clearly leads.
+_SEQUENTIAL_SELECTION = 24
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Procedure:
         require_between("samples", self.samples, 1, MAX_SAMPLES)
         require_between("selection samples", self.selection_samples, 1, MAX_SAMPLES)
         require_between("seed", self.seed, 0, 2**63)
+        if self.radius:
+            object.__setattr__(self, "selection_samples", min(self.selection_samples, _SEQUENTIAL_SELECTION))
 
     @property
     def stopping_rule(self) -> str:

@@ -15,9 +15,7 @@ from warpcert.smoothing.noise import Draws
 SELECTION, ESTIMATION = 0, 1
 #: Draws come in blocks of this many, each with its own seed, so that memory does not grow with the samples.
 BLOCK = 1024
-#: A yes-or-no question needs only this many selection draws: it is lost anyway unless one class clearly leads.
-SEQUENTIAL_SELECTION = 24
-#: Such a question is given up once the answer is no at this level. Giving up never makes a certificate wrong.
+#: A yes-or-no question is given up once the answer is no at this level. Giving up never makes a certificate wrong.
 _FUTILITY = 0.002
 
 
@@ -93,7 +91,7 @@ def _sequential(
     smoothing: Smoothing, radius: Sequence[float], procedure: Procedure, index: int, extent: Extent
 ) -> Poll[Certificate]:
     """Reads fresh draws in a fixed order, never shared ones, until the anytime-valid test says yes or hope is gone."""
-    selecting = min(procedure.selection_samples, SEQUENTIAL_SELECTION)
+    selecting = procedure.selection_samples
     [selection], _ = yield from _tally([smoothing], procedure.seed, index, SELECTION, selecting)
     candidate, needed = _leader(selection), smoothing.needed_probability(radius, extent)
     votes, proved = Counter[int](), False

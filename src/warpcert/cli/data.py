@@ -36,7 +36,7 @@ def inspect(
         "points taken": f"{data.size:,}" + " (sampled from the faces)" * (frames[0].weights is not None),
         "up axis": f"{frames[0].up} (change it with --up)",
         "normalisation": data.normalization,
-        "first object": f"centre {', '.join(f'{value:.10g}' for value in frames[0].centre)}; scale {frames[0].scale:.6g}",
+        "first object": "centre {:.10g}, {:.10g}, {:.10g}; scale {:.6g}".format(*frames[0].centre, frames[0].scale),
     }
     names = ["" if label is None else f" ({data.classes[label] if data.classes else label})" for label in shown.labels]
     row = [(cloud.name + name, cloud.points.numpy()) for cloud, name in zip(shown.clouds, names)]

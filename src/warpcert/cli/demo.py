@@ -17,8 +17,8 @@ def demo(
 
     out.mkdir(parents=True, exist_ok=True)
     model = wc.load_model("pointnet")
-    data = everyday_objects(model.card.points or 1024)
-    sweep = wc.sweep(model, data, "twisting", [0.2, 0.4, 0.6, 0.8], name="pointnet")
+    data = everyday_objects(512)
+    sweep = wc.sweep(model, data, "twisting", [0.4, 0.8, 1.2, 1.6], name="pointnet")
     show(sweep.table())
     save_figure(weakest_figure(sweep), out / "demo.png")
     wc.Results(sweep.jobs).save_report(out / "report.html")

@@ -79,9 +79,7 @@ def predict(
             raise WarpcertError("predict needs one --sigma: the one that was certified")
         data = common.data_from(context.params, network)
         noises = list(levels) * len(data)
-        say(
-            "Without --frame each scan is sampled and normalised afresh, which no certificate of an earlier scan covers."
-        )
+        say("Without --frame each scan is sampled and normalised afresh, which no earlier certificate covers.")
     data = data.adapted(network.card.normalization, network.card.classes)
     common.mention_other_noise(network, noises)
     smoothed = wc.SmoothedClassifier(network, noises[0], device=device, batch_size=batch_size, precision=precision)

@@ -38,13 +38,14 @@ def study(
             for job, cost in zip(jobs, costs)
         ]
         evaluations, seconds = map(sum, zip(*costs))
-        total = f"In all {evaluations:,} evaluations, and about {duration(seconds / len(devices))} on {', '.join(map(str, devices))}."
+        hardware = ", ".join(map(str, devices))
+        total = f"In all {evaluations:,} evaluations, and about {duration(seconds / len(devices))} on {hardware}."
         return show(Table(f"{file} is valid", [*names, "evaluations", "time"], rows, total))
     out = out or Path(file.with_suffix(".sqlite").name)
     results = run_study(
         file, out, shard=shard, device=device, ray=ray, batch_size=batch_size, allow_low_accuracy=allow_low_accuracy
     )
-    asked = [sweep for sweep in results.sweeps if sweep.settings["asked_radius"]]
-    tables = [*results.acr_tables(), *(series.table() for series in (*asked, *results.verifications))]
+    asked = [sweep.table() for sweep in results.sweeps if sweep.settings["asked_radius"]]
+    tables = [*results.acr_tables(), *asked, *(series.table() for series in results.verifications)]
     show("\n\n".join(map(str, tables)))
     return say(f"Stored. For figures, run: warpcert report {out}")

@@ -12,9 +12,7 @@ def train(
     out: Annotated[Path, Option(help="Where to save the model. The same command resumes.")],
     architecture: Annotated[
         str | None,
-        Option(
-            help="pointnet (default), pointnet-tnet, pointnet-aligned, pointnet2, dgcnn, curvenet or package.module:factory."
-        ),
+        Option(help="pointnet (default), pointnet2, dgcnn, curvenet, a variant of those, or package.module:factory."),
     ] = None,
     model: Annotated[
         str | None, Option(help="Fine-tune this checkpoint, bundled model or package.module:factory.")
@@ -33,6 +31,7 @@ def train(
     batch_size: int = 128,
     learning_rate: Annotated[float | None, Option(help="Default: 0.008, or 0.002 from trained weights.")] = None,
     stretch: Annotated[float, Option(help="Augment by scaling each axis by up to this much.")] = 0.08,
+    mirror: Annotated[bool, Option("--mirror", help="Augment by mirroring x and y at random.")] = False,
     validation: Annotated[float, Option(help="The share of the objects that is held out.")] = 0.05,
     mixed_precision: bool = True,
     split: o.Split = "train",
@@ -63,7 +62,7 @@ def train(
         raise WarpcertError(f"{out} is a folder; --out names the model's file")
     smoothing = wc.smoothing_for(deformation, sigma, protocol) if deformation and sigma else None
     rate = learning_rate or (0.002 if weights or (model and not names_code(model)) else 0.008)
-    recipe = wc.Recipe(epochs, batch_size, rate, consistency, stretch, validation, mixed_precision, seed)
+    recipe = wc.Recipe(epochs, batch_size, rate, consistency, stretch, mirror, validation, mixed_precision, seed)
     start: str | torch.nn.Module = (architecture or "pointnet").lower()
     if model or names_code(architecture or ""):
         torch.manual_seed(seed)  # A factory's initial weights must be the same on resuming.

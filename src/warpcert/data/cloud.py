@@ -45,7 +45,7 @@ class Frame:
     def pick(self, vertices: np.ndarray) -> np.ndarray:
         if len(vertices) != self.source_points:
             raise WarpcertError(
-                f"the frame was made for {self.source_points:,} points, in a fixed order, and this has {len(vertices):,}"
+                f"the frame was made for {self.source_points:,} points in a fixed order, not {len(vertices):,}"
             )
         picked = vertices[self.chosen].astype(np.float64)
         return picked if self.weights is None else (picked * self.weights[..., None]).sum(1)

@@ -102,7 +102,7 @@ def _texts(array: Any) -> list[str]:
 
 
 def _array_files(paths: Sequence[Path]) -> Source:
-    clouds, labels, names = [], [], []
+    clouds, labels, names = list[np.ndarray](), [], []
     for path in paths:
         with blame(path), open_arrays(path) as arrays:
             points = points_array(arrays)

@@ -203,7 +203,11 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
     scan = read_scan(entry.content)
     cloud = fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
     if path:
-        arrays = {"points": cloud.points.numpy(), "chosen": cloud.frame.chosen, "weights": cloud.frame.weights}
+        arrays: dict[str, Any] = {
+            "points": cloud.points.numpy(),
+            "chosen": cloud.frame.chosen,
+            "weights": cloud.frame.weights,
+        }
         header = json.dumps(replace(cloud.frame, chosen=np.arange(1), weights=None).to_json())
         with suppress(OSError), write_atomically(path, durable=False) as file:  # A read-only cache only costs time.
             np.savez(file, frame=header, **{name: array for name, array in arrays.items() if array is not None})

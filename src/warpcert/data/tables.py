@@ -13,6 +13,7 @@ _AXIS_NAME = re.compile(
     r"\W*(?:(?:pos|position|points?|coord|coordinate|location)[ _.:]?)?([a-z]+|[012])(?:[ _(\[].*)?"
 )
 _AXES = ({"x", "easting", "east", "0"}, {"y", "northing", "north", "1"}, {"z", "elevation", "height", "altitude", "2"})
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")
 _COMMENTS = ("#", "//", "%")
 
 
@@ -20,6 +21,8 @@ def read_table(path: Path) -> np.ndarray:
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\N{MINUS SIGN}", "-")
     if "\0" in text:
         raise WarpcertError("it is not UTF-8 text; save it as UTF-8")
+    if cell := _SPREADSHEET_ERROR.search(text):  # It would pass for a comment.
+        raise WarpcertError(f"line {text.count(chr(10), 0, cell.start()) + 1} has the spreadsheet error {cell[0]}")
     lines = text.splitlines()
     start = next((number for number, line in enumerate(lines) if _is_data(line)), None)
     if start is None:
@@ -27,17 +30,17 @@ def read_table(path: Path) -> np.ndarray:
     separator = _separator(lines[start])
     preamble = [line for line in lines[:start] if _is_filled(line)]
     body = [line.partition("#")[0] for line in lines[start:] if _is_filled(line) and not _is_comment(line)]
-    # pandas heads unnamed columns 0, 1, 2.
-    if [field for field in _fields(body[0], separator) if field][:3] == ["0", "1", "2"] and "." in "".join(body[1:3]):
-        preamble.append(body.pop(0))
     counts = [int(count) for line in preamble[-2:] if (count := line.strip(' \t,;"')).isdecimal()]
     if counts:  # A PTS file may hold several scans, each under its own count.
         counts += [int(line) for line in body if line.strip().isdecimal()]
         body = [line for line in body if not line.strip().isdecimal()]
         if sum(counts) != len(body):
             raise WarpcertError(f"its count line says {sum(counts):,} points, but it has {len(body):,} rows")
-    elif preamble and not _is_comment(preamble[-1]) and all(map(_NUMBER.fullmatch, _fields(preamble[-1], separator))):
+    elif preamble and not _is_comment(preamble[-1]) and _is_broken_row(preamble[-1], separator):
         raise WarpcertError(f"the row {preamble[-1][:60]!r} has fewer than three numbers")
+    # pandas heads unnamed columns 0, 1, 2.
+    if [field for field in _fields(body[0], separator) if field][:3] == ["0", "1", "2"] and "." in "".join(body[1:3]):
+        preamble.append(body.pop(0))
     return _parse(body, separator, _columns(preamble, body, separator))
 
 
@@ -73,25 +76,33 @@ def _is_data(line: str) -> bool:
     return sum(numeric) >= 3 and (_separator(line) is not None or sum(numeric) >= len(numeric) - 1 or all(numeric[:3]))
 
 
+def _is_broken_row(line: str, separator: str | None) -> bool:
+    """Mostly numbers, so not a title or a header."""
+    fields = [field for field in _fields(line, separator) if field]
+    return 2 * sum(bool(_NUMBER.fullmatch(field)) for field in fields) > len(fields)
+
+
 def _columns(preamble: list[str], body: list[str], separator: str | None) -> list[int]:
-    """The columns that a header calls x, y and z; failing that, the first three numeric ones that are not row numbers."""
+    """The columns that a header calls x, y and z; failing that, the first three numeric ones after any row numbers."""
     first = _fields(body[0], separator)
+    numeric = [column for column, field in enumerate(first) if _NUMBER.fullmatch(field)]
+    leading = [_fields(line, separator)[numeric[0] :][:1] for line in body[:50]]
+    if len(numeric) > 3 and len(body) > 3 and (start := first[numeric[0]]).isdecimal():
+        numeric = numeric[leading == [[str(int(start) + row)] for row in range(len(leading))] :]
     for header in reversed(preamble[-3:]):
         header = re.sub(r"\s*[(\[].*?[)\]]", "", header.lower().lstrip("#/% "))
         names = [match and match[1] for match in map(_AXIS_NAME.fullmatch, _fields(header, separator))]
         named = [[column for column, name in enumerate(names) if name in axis] for axis in _AXES]
         if all(named):
-            if len(names) > len(first) and names[-1]:
-                names = names[len(names) - len(first) :]  # Words before the names, as in "columns: x y z".
-            return [next(names.index(name) for name in sorted(axis & set(names), key=len)) for axis in _AXES]
+            # R leaves its row names out of the header, and "columns: x y z" has a word too many.
+            surplus = len(names) - len(first)
+            offset = -surplus if (surplus > 0 and names[-1]) or (surplus == -1 and numeric[0] == 1) else 0
+            chosen = [min(columns, key=lambda column: len(names[column] or "")) + offset for columns in named]
+            if min(chosen) < 0:
+                raise WarpcertError(f"its header has more columns than its rows: {header[:60]!r}")
+            return chosen
         if sum(map(bool, named)) == 2 and len(names) == len(first):
             raise WarpcertError(f"its header names only two of x, y and z: {header[:60]!r}")
-    numeric = [column for column, field in enumerate(first) if _NUMBER.fullmatch(field)]
-    leading = [_fields(line, separator)[numeric[0] :][:1] for line in body[:50]]
-    if len(numeric) > 3 and len(body) > 3 and first[numeric[0]].isdecimal():
-        start = int(first[numeric[0]])
-        if leading == [[str(start + row)] for row in range(len(leading))]:
-            return numeric[1:4]
     return numeric[:3]
 
 

@@ -34,11 +34,18 @@ class Deformation:
     def __call__(self, points: Any, parameters: Any) -> Tensor:
         """Deform `points` (..., N, 3) by `parameters` (..., size). The leading axes broadcast."""
         points = torch.as_tensor(points)
+        points = points if points.is_floating_point() else points.double()
         parameters = torch.atleast_1d(torch.as_tensor(parameters, dtype=points.dtype, device=points.device))
         if parameters.shape[-1] != (size := self.size(points.shape[-2])):
             raise WarpcertError(f"{self.name} takes {size} parameters, not {parameters.shape[-1]}")
         values = parameters.unflatten(-1, (-1, len(self.parameters))).unbind(-1)
         return torch.stack(torch.broadcast_tensors(*self.geometry(*points.unbind(-1), *values)), -1)
+
+    def signature(self) -> str:
+        """A digest of what it does to one cloud, so that a changed function is not taken for the old one."""
+        steps = torch.arange(1, 13, dtype=torch.float64)
+        moved = self(steps.sin().view(4, 3), 0.3 * torch.arange(1, self.size(4) + 1, dtype=torch.float64).cos())
+        return f"{float(moved.flatten() @ steps.sqrt()):.8g}"
 
     def check_additive(self) -> None:
         """Refuse a deformation whose parameters do not add, trying small and large ones on seeded clouds."""

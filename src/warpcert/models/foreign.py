@@ -1,7 +1,9 @@
 """Any PyTorch classifier, behind the interface of our own networks."""
 
+import inspect
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,6 +23,16 @@ class ForeignNetwork(Network):
         self.module = module
         self.training = module.training
         self.channels_first: bool | None = None
+
+    def structure(self) -> object:
+        """The layers, and the source of the user's own module classes where it can be read."""
+        sources = set()
+        for kind in {
+            type(module) for module in self.module.modules() if not type(module).__module__.startswith("torch.")
+        }:
+            with suppress(OSError, TypeError):
+                sources.add(inspect.getsource(kind))
+        return [re.sub(r"0x[0-9a-f]+", "", repr(self.module)), sorted(sources)]
 
     def classify(self, points: Tensor) -> Tensor:
         if len(points) == 1:  # Many networks squeeze a batch of one away.

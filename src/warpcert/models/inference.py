@@ -68,6 +68,8 @@ class Classifier:
         self._ladders: dict[int, list[Rung]] = {}
         self._classes: dict[int, int] = {}
         self._eager_seconds = 0.0
+        #: Told how many clouds each call classified.
+        self.on_votes: Callable[[int], None] = lambda count: None
 
     @property
     def precision(self) -> str:
@@ -116,6 +118,7 @@ class Classifier:
             self._eager_seconds += time.monotonic() - started
             if self._eager_seconds > _COMPILE_AFTER:
                 self.try_compiling(clouds.shape[1])
+        self.on_votes(len(votes))
         return votes
 
     def plain_logits(self, clouds: Tensor) -> Tensor:

@@ -49,6 +49,10 @@ class Network(nn.Module):
         """The default network for clouds of this size."""
         return cls(classes=classes)
 
+    def structure(self) -> object:
+        """All but the weights that decides what the network computes."""
+        return self.settings
+
     def forward(self, points: Tensor) -> Tensor:
         return self.classify(from_z_up(points, self.card.up))
 

@@ -32,19 +32,6 @@ class PointNet(Network):
         return self.head(self.shared(points, self.pooling))
 
 
-class AlignedPointNet(PointNet):
-    """PointNet on the cloud's principal axes, each pointing the way the cloud is skewed, so rotations barely matter."""
-
-    architecture = "pointnet-aligned"
-
-    def classify(self, points: Tensor) -> Tensor:
-        with torch.autocast(points.device.type, enabled=False):
-            centred = points - points.mean(1, keepdim=True)
-            aligned = centred @ torch.linalg.eigh((centred.mT @ centred).detach()).eigenvectors
-            skew = (aligned * aligned * aligned).sum(1, keepdim=True)
-        return super().classify(aligned.where(skew >= 0, -aligned))
-
-
 class TNet(nn.Module):
     """Predicts a matrix from the rows, and multiplies them by it."""
 

@@ -58,13 +58,13 @@ def _farthest_points(coordinates: Array, chosen: Array, nearest: Array) -> None:
             chosen[cloud, step] = last
             a, b, c = x[last], y[last], z[last]
             # Non-negative floats order like their bits, and integer maxima vectorise.
-            best = 0
+            best = np.int64(0)
             for i in range(len(x)):
                 distance = (x[i] - a) * (x[i] - a) + (y[i] - b) * (y[i] - b) + (z[i] - c) * (z[i] - c)
                 bits = min(nearest[i], np.float32(distance).view(np.int32))
                 nearest[i] = bits
                 best = max(best, (np.int64(bits) << 32) | (0x7FFFFFFF - i))
-            last = min(0x7FFFFFFF - (best & 0x7FFFFFFF), len(x) - 1)
+            last = min(0x7FFFFFFF - int(best & 0x7FFFFFFF), len(x) - 1)
 
 
 def farthest_points(coordinates: Tensor, count: int) -> Tensor:

@@ -72,7 +72,7 @@ def neighbour_max(values: Tensor, index: Tensor) -> Tensor:
 
 def _operand(device: torch.device, dtype: torch.dtype) -> int:
     """Values in one operand, such that two operands and their pipeline fit in shared memory."""
-    roomy = device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200_000
+    roomy = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)  # 227 KiB on these.
     # Float32 is multiplied as three TF32 products, whose operands take four times the room.
     return (2**15 if roomy else 2**14) // (4 if dtype == torch.float32 else 1)
 
@@ -111,7 +111,7 @@ class Chain:
     def __call__(
         self, sources: Tensor, pooling: str, targets: Tensor | None = None, index: Tensor | None = None
     ) -> Tensor:
-        """Pool over the rows of `sources`, or over the edges `sources[index] + targets`; `index` counts across clouds."""
+        """Pool over the rows of `sources`, or over the edges `sources[index] + targets`, indexed across clouds."""
         shape = sources.shape[:-1] if index is None else index.shape
         groups, members = shape[:-1].numel(), shape[-1]
         rows = min(256, self.operand // max(self.widths))

@@ -52,13 +52,17 @@ def _wrapped(text: str, width: int) -> str:
 
 @mpl.rc_context(_STYLE)
 def curves_figure(title: str, footer: str, series: Sweep, curves: Sequence[Curve]) -> Figure:
-    figure = Figure(figsize=(6.4, 4.2))
-    axes = figure.add_axes((0.1, 0.2, 0.87, 0.69))
+    # The legend goes under the axes, where it hides no curve. Sizes are in inches.
+    below = 0.85 + 0.17 * -(-sum(bool(curve.label) for curve in curves) // 2)
+    figure = Figure(figsize=(6.4, height := below + 3.3))
+    axes = figure.add_axes((0.1, below / height, 0.87, 2.9 / height))
     top = max(float(curve.radii.max()) for curve in curves) or 1.0
     at, scale = np.linspace(0, 1.03 * top, 310), scale_of(series.settings)
     lines = [axes.plot(at * scale, 100 * share_reaching(curve.radii, at).max(0), **curve.look)[0] for curve in curves]
-    named = [(line, _wrapped(curve.label, 48)) for line, curve in zip(lines, curves) if curve.label]
-    axes.legend(*zip(*named), fontsize=7.5, framealpha=0.8, edgecolor="none", loc="upper right")
+    named = [(line, printable(curve.label)[:52]) for line, curve in zip(lines, curves) if curve.label]
+    figure.legend(
+        *zip(*named), fontsize=7.5, frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.2 / height)
+    )
     axes.set(xlim=(0, at[-1] * scale), ylim=(0, 102), xlabel=printable(axis_label(series.settings)))
     axes.set_ylabel("certified accuracy, %" if series.labelled else "objects certified, %")
     axes.grid(alpha=0.25)

@@ -188,7 +188,7 @@ def _acr_table(sweeps: list[Sweep]) -> Table:
                 ]
             )
     header = ["deformation", "model", "rank", "ACR", "95% interval", "best σ", "its ACR", "guarantee", "objects"]
-    note = "ACR is the area under the envelope of all σ, which no single classifier attains. Intervals resample the objects."
+    note = "ACR is the area under the envelope, which no single σ attains. Intervals resample the objects."
     return Table(
         f"Average certified radius on {settings['dataset']} ({conditions(settings).partition(', ')[2]})",
         header,

@@ -122,7 +122,7 @@ class Sweep(Series):
 
     @cached_property
     def best_level(self) -> int:
-        """The place in `sigmas` of the single σ that certifies most: by mean radius, or by share if a radius was asked."""
+        """Which of `sigmas` certifies most: by mean radius, or by share if a radius was asked."""
         return int((self.radii > 0 if self.settings["asked_radius"] else self.radii).mean(0).argmax())
 
     @property
@@ -282,7 +282,8 @@ class Verification(Series):
         parameters = json.loads(row.counterexample)
         if parameters is None:
             return ""
-        return f"{', '.join(amount(value, self.settings) for value in parameters)} gives {self.class_name(int(row.counterexample_class))}"
+        attack = ", ".join(amount(value, self.settings) for value in parameters)
+        return f"{attack} gives {self.class_name(int(row.counterexample_class))}"
 
 
 def _percents(shares: np.ndarray) -> list[str]:

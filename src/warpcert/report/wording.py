@@ -66,11 +66,16 @@ def conditions(settings: dict[str, Any]) -> str:
 def guarantee_sentence(settings: dict[str, Any]) -> str:
     deformation = settings["deformation"]
     if settings["kind"] == "verify":
-        return f"Exact: a proved object keeps the network's own class for every {deformation} in the range, with no chance of error."
+        return f"Exact: a proved object keeps the network's own class for every {deformation} in the range."
     within = f"within its radius{_NORMS[settings['norm']]}"
+    if settings["asked_radius"]:
+        within = "within the range asked for"
     risk = f"each certificate is wrong with probability at most {settings['alpha']:.3g}"
     if settings["guarantee"] == "input":
-        return f"Input guarantee: deform a certified object by any {deformation} {within} and the smoothed classifier gives the same class; {risk}."
+        return (
+            f"Input guarantee: deform a certified object by any {deformation} {within} "
+            f"and the smoothed classifier gives the same class; {risk}."
+        )
     return (
         f"Parameter guarantee: the class holds when the noise's own {deformation} parameters are shifted {within}, "
         f"which does not prove that it holds for a deformed input; {risk}."

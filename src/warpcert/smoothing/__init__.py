@@ -79,7 +79,7 @@ def sigma_grid(deformation: str | Deformation, protocol: str = "default") -> lis
 
 
 def sigma_for_radius(deformation: str | Deformation, radius: Numbers, protocol: str = "default") -> tuple[float, ...]:
-    """The least σ in proportion to `radius` at which 90% of the votes (failing that, 99%) certify it. Reads no votes."""
+    """The least σ in proportion to `radius` at which 90% of the votes (failing that, 99%) certify it."""
     smoothing = smoothing_for(deformation, sigma_grid(deformation, protocol)[0], protocol)
     sizes = smoothing.per_part("radius", radius)
     for top in (0.9, 0.99):

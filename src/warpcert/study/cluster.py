@@ -1,17 +1,16 @@
 """Pieces as Ray tasks. Ray runs a piece again if its worker is lost; draws are seeded, so the result is the same."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 from warpcert.errors import WarpcertError, first_line
 from warpcert.models import Network
 from warpcert.ops.devices import choose_device
 from warpcert.study.jobs import Job
-from warpcert.study.work import Piece, Row, Worker
+from warpcert.study.work import Finished, Piece, Row, Worker
 
 _RETRIES = 8
 
@@ -25,11 +24,13 @@ def do_piece(piece: Piece, network: Network) -> list[Row]:
     return _worker()(piece, network)
 
 
-def on_ray(jobs: Sequence[Job], pieces: Iterable[Piece], address: str) -> Iterator[tuple[Piece, list[Row]]]:
+def on_ray(jobs: Sequence[Job], pieces: Iterable[Piece], address: str) -> Finished:
     """`address` is `local` for a new cluster on this machine, `auto` for a running one, or its `host:port`."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Despite its name: stay on loopback.
+    from unittest.mock import patch
+
     try:
         import ray
     except ImportError as error:

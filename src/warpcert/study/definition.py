@@ -156,7 +156,8 @@ class _Planner:
         general = next((checkpoint for checkpoint in checkpoints if checkpoint.sigma is None), model)
         if isinstance(block, _Verify):
             network = self.network(model.name, general.model, general.weights)
-            for bound in block.bounds or [None]:
+            bounds: Sequence[Any] = block.bounds or [None]
+            for bound in bounds:
                 yield network, Question.of(deformation, bound, block.tolerance, block.budget), {}
             return
         assert isinstance(block, _Certify)

@@ -67,6 +67,7 @@ class Smoothings:
         return {
             "kind": "certify",
             "deformation": first.deformation.name,
+            "geometry": first.deformation.signature(),
             "smoothing": first.name,
             "protocol": first.protocol,
             "guarantee": first.guarantee,
@@ -80,7 +81,7 @@ class Smoothings:
 
 
 def _parse_grid(sigmas: Any, parts: int) -> list[tuple[float, ...]]:
-    """Text has commas between levels and `+` between a composition's parts; a flat list for a composition is one level."""
+    """Commas separate levels, and `+` a composition's parts. For a composition, a flat list is one level."""
     levels = sigmas.split(",") if isinstance(sigmas, str) else pieces(sigmas)
     grid = [numbers(level) for level in levels]
     if parts > 1 and all(len(level) == 1 for level in grid):
@@ -120,6 +121,7 @@ class Job:
         else:
             deformation = self.task.deformation
             own = {"kind": "verify", **vars(self.task), "deformation": deformation.name, "unit": deformation.unit}
+            own["geometry"] = deformation.signature()
         return {
             **own,
             "model": self.model_name,

@@ -12,12 +12,12 @@ import torch
 
 from warpcert.ops.devices import choose_device, true_float32
 from warpcert.progress import Progress, say
+from warpcert.study.cluster import on_ray
 from warpcert.study.jobs import Job, Smoothings, check_fit
 from warpcert.study.store import Shard, Store, StoredJob
-from warpcert.study.work import Piece, Row, Worker
+from warpcert.study.work import Finished, Piece, Row, Worker
 from warpcert.verification import Verifier
 
-Finished = Iterator[tuple[Piece, list[Row]]]
 Devices = str | torch.device | Sequence[str | torch.device] | None
 
 
@@ -61,15 +61,10 @@ def run_jobs(
         if found:
             say(f"Resuming: {found:,} objects are done, {sum(map(len, todo)):,} to go")
         pieces = (piece for number, job in enumerate(jobs) for piece in _pieces(number, job, todo[number], devices[0]))
-        if ray:
-            from warpcert.study.cluster import on_ray
-
-            finished = on_ray(jobs, pieces, ray)
-        else:
-            finished = _on_devices(jobs, pieces, devices)
         title = "Certifying" if isinstance(jobs[0].task, Smoothings) else "Verifying"
-        total = sum(_weight(job) * len(positions) for job, positions in zip(jobs, todo))
-        with Progress(title, total) as progress, closing(finished):  # type: ignore[type-var]
+        progress = Progress(title, sum(_weight(job) * len(positions) for job, positions in zip(jobs, todo)))
+        finished = on_ray(jobs, pieces, ray) if ray else _on_devices(jobs, pieces, devices, progress)
+        with progress, closing(finished):
             for piece, rows in finished:
                 store.add(piece.job, jobs[piece.job], piece.data, rows)
                 if on_rows:
@@ -84,7 +79,11 @@ def _weight(job: Job) -> float:
         return job.data.size * 500 * 4 ** len(job.task.ranges)
     procedure, levels = job.task.procedure, len(job.task.levels)
     draws = min(procedure.samples, 200) if procedure.radius else procedure.samples + procedure.selection_samples
-    return job.data.size * draws * (1 + (levels - 1) / 4) * job.network.relative_cost
+    return _weight_of_a_vote(job) * draws * (1 + (levels - 1) / 4)
+
+
+def _weight_of_a_vote(job: Job) -> float:
+    return job.data.size * job.network.relative_cost
 
 
 def _pieces(number: int, job: Job, positions: list[int], device: torch.device) -> Iterator[Piece]:
@@ -95,16 +94,18 @@ def _pieces(number: int, job: Job, positions: list[int], device: torch.device) -
         yield Piece(number, job.settings["model_hash"], job.task, data, job.precision, job.batch_size)
 
 
-def _on_devices(jobs: Sequence[Job], pieces: Iterable[Piece], devices: list[torch.device]) -> Finished:
+def _on_devices(
+    jobs: Sequence[Job], pieces: Iterable[Piece], devices: list[torch.device], progress: Progress
+) -> Finished:
     """A thread for each device. Results come in order."""
     idle = queue.SimpleQueue[Worker]()
     for device in devices:
         idle.put(Worker(device))
 
     def do(piece: Piece) -> tuple[Piece, list[Row]]:
-        worker = idle.get()
+        worker, job = idle.get(), jobs[piece.job]
         try:
-            return piece, worker(piece, jobs[piece.job].network)
+            return piece, worker(piece, job.network, lambda count: progress.preview(count * _weight_of_a_vote(job)))
         finally:
             idle.put(worker)
 

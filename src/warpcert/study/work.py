@@ -1,6 +1,7 @@
 """Doing a piece of a job, wherever that happens, and the rows that come of it."""
 
 import json
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +59,9 @@ class Piece(NamedTuple):
     batch_size: int | None
 
 
+Finished = Generator[tuple[Piece, list[Row]], None, None]
+
+
 class Worker:
     """Does pieces on one device, and keeps the last network's inference plan."""
 
@@ -65,7 +69,9 @@ class Worker:
         self.device = device
         self._last: dict[tuple[str, str, int | None], Classifier] = {}
 
-    def __call__(self, piece: Piece, network: Network) -> list[Row]:
+    def __call__(
+        self, piece: Piece, network: Network, on_votes: Callable[[int], None] = lambda count: None
+    ) -> list[Row]:
         data = piece.data
         if isinstance(piece.task, Question):
             verifier = Verifier(network, piece.task, self.device, piece.batch_size, piece.precision)
@@ -85,6 +91,7 @@ class Worker:
         if key not in self._last:
             self._last = {key: Classifier(network, self.device, piece.batch_size, piece.precision)}
         classifier = self._last[key]
+        classifier.on_votes = on_votes
         certified = certify_clouds(classifier, piece.task.levels, piece.task.procedure, data.clouds, data.indices)
         return [
             CertificateRow(

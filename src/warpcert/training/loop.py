@@ -28,6 +28,7 @@ from warpcert.training.optimiser import Optimiser
 
 _WARM_UP = 0.05
 _SHIFT = 0.03
+_SETTLING_STEPS = 40
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Recipe:
     consistency: float = 0.0
     #: Each axis is scaled at random by up to this much, as a logarithm. Zero also turns off the small random shift.
     stretch: float = 0.08
+    #: Also mirror x and y at random, for classes that do not depend on handedness or on which way an object faces.
+    mirror: bool = False
     #: The share of the objects that is held out.
     validation: float = 0.05
     mixed_precision: bool = True
@@ -131,7 +134,7 @@ class Trainer:
         fast = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else reduced_dtype(device) is not None
         self.dtype = torch.bfloat16 if fast and recipe.mixed_precision else torch.float32
         self.optimiser = Optimiser(network, self.dtype)
-        noise = smoothing and TrainingNoise(smoothing.deformation.name, smoothing.name, smoothing.sigmas)
+        noise = TrainingNoise(smoothing.deformation.name, smoothing.name, smoothing.sigmas) if smoothing else None
         self.record: dict[str, Any] = {"dataset": data.name, **asdict(recipe)}
         network.card = replace(network.card, noise=noise, training=None)
         identity = (model_hash(network), data.fingerprint, network.card, recipe)
@@ -155,7 +158,15 @@ class Trainer:
                 scores = self.validate() if (epochs - epoch - 1) % max(1, epochs // 10) == 0 else {}
                 shown = "".join(f", {name.replace('_', ' ')} {score:.1%}" for name, score in scores.items())
                 say(f"Epoch {epoch + 1}/{epochs}: loss {float(total) / steps:.3f}{shown}")
+        # A small dataset's last epoch is too short for batch norm's running statistics to catch up with the weights.
+        generator = self._seeded(epochs + 1)
+        for _ in range(_SETTLING_STEPS - steps):
+            self._look_at_a_batch(self.network.train(), generator)
         self.network.card = replace(self.network.card, training=self.record | self.validate())
+
+    @torch.no_grad()
+    def _look_at_a_batch(self, network: nn.Module, generator: np.random.Generator) -> None:
+        network(self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator))
 
     def step(self, objects: np.ndarray, generator: np.random.Generator, rate_share: float) -> Tensor:
         copies = 2 if self.recipe.consistency else 1
@@ -188,6 +199,8 @@ class Trainer:
         some = generator.permutation(self.clouds.shape[1])[: 4 * self.points]
         with torch.autocast(self.device.type, enabled=False):
             clouds = self._sampled(self.clouds[objects][:, some])
+            if self.recipe.mirror:
+                clouds[..., :2] *= 2 * torch.randint(2, (len(clouds), 1, 2), device=self.device) - 1
             if self.recipe.stretch:
                 stretch, shift = 2 * torch.rand(2, len(clouds), 1, 3, device=self.device) - 1
                 clouds = clouds * (self.recipe.stretch * stretch).exp() + _SHIFT * shift
@@ -202,16 +215,12 @@ class Trainer:
         return generator
 
     def _begin(self, resume: Path | None) -> int:
-        """Restate our batch norms in this data's statistics, so that fine-tuning starts from the model's own function."""
+        """Restate our batch norms in this data's statistics, so that fine-tuning starts from the same function."""
         norms = [layer.norm for layer in self.network.modules() if isinstance(layer, ops.Layer) and layer.norm]
         trained = [norm for norm in norms if norm.running_mean is not None and norm.running_mean.any()]
         if trained:
-            generator = self._seeded(0)
             hooks = [norm.register_forward_pre_hook(_restate) for norm in trained]
-            with torch.no_grad():
-                self.network.eval()(
-                    self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator)
-                )
+            self._look_at_a_batch(self.network.eval(), self._seeded(0))
             for hook in hooks:
                 hook.remove()
         self._save(resume, 0)  # An unwritable place shows now, not after an epoch.

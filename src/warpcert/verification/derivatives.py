@@ -14,7 +14,7 @@ _ROUNDING = 2.0**-49
 
 
 class Majorant:
-    """Over a box of parameters, upper bounds on |f|, on |∂f/∂θₖ| and |∂²f/∂θₖ²| for each k, and on f's float64 error."""
+    """Over a box, upper bounds on |f|, on |∂f/∂θₖ| and |∂²f/∂θₖ²| for each k, and on f's float64 error."""
 
     def __init__(self, value: Any, first: Any = 0.0, second: Any = 0.0, error: Any = 0.0) -> None:
         self.value, self.first, self.second, self.error = value, first, second, error

@@ -53,7 +53,7 @@ class Affine:
         self.size, self.transposed = self.weight.abs(), self.weight.T.contiguous()
 
     def rounding(self, terms: int) -> float:
-        """A sum of n products errs by n units of roundoff at most. The other 32 cover folding, casts and the steps around it."""
+        """A sum of n products errs by n roundoffs at most; 32 more cover folding, casts and the steps around it."""
         return 1.01 * (terms + 32) * torch.finfo(self.dtype).eps / 2
 
     def __call__(self, x: Enclosure) -> Enclosure:

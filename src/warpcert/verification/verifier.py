@@ -206,7 +206,7 @@ class Verifier:
         return torch.cat(map_batches(lead, batch, *self._on_device(owners, parameters))).double().cpu().numpy()
 
     def _bounds(self, searches: list[_Search], owners: np.ndarray, boxes: Boxes) -> list[np.ndarray]:
-        """For each box: a bound on each rival's margin, the corner where that is worst, and how far each parameter moves points."""
+        """For each box: a bound on each margin, the worst corner, and how fast each parameter moves the points."""
         clouds, labels = self._stacked(searches)
         results = [np.empty(boxes.rivals.shape), np.empty(boxes.low.shape), np.empty(boxes.low.shape)]
         batch = self.batch_size or max(
