@@ -21,7 +21,12 @@ def data(objects):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_learns(name, data):
-    network = wc.train(name, data, points=24, recipe=replace(QUICK, epochs=6, learning_rate=0.003, stretch=0))
+    network = wc.train(
+        name,
+        data,
+        points=24,
+        recipe=replace(QUICK, epochs=10 if "aligned" in name else 6, learning_rate=0.003, stretch=0),
+    )
     assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
     assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from warpcert.training import Recipe, train
     from warpcert.verification import Verdict, verify
 
-# Imported on first use, so that `warpcert --help` does not wait for PyTorch.
+# Imported on first use, so that `warpcert --help` does not wait for PyTorch. The first module with a name wins.
 _MODULES = (
     "errors",
     "deformations",
@@ -27,8 +27,8 @@ _MODULES = (
     "certification",
     "verification",
     "training",
-    "report",
     "api",
+    "report",
 )
 __all__ = [
     "Certificate",

@@ -1,13 +1,12 @@
-"""The cache folder, named datasets, and archives."""
+"""Named datasets and archives."""
 
-import hashlib
-import os
 import shutil
 import tempfile
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from warpcert.data.cache import cache_folder, sha256_of
 from warpcert.data.files import MAX_BYTES, blame
 from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.progress import Progress
@@ -24,16 +23,6 @@ DOWNLOADS = {
         "f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
     )
 }
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warpcert"
-    return Path(os.environ.get("WARPCERT_CACHE") or default)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class _Bar:

@@ -1,11 +1,8 @@
 """`load_cloud` and `load_dataset`."""
 
-import hashlib
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +11,14 @@ import numpy as np
 import torch
 
 from warpcert.data.axes import checked_axis
+from warpcert.data.cache import cached_sample
 from warpcert.data.cloud import DEFAULT_POINTS, MAX_POINTS, Cloud, Frame, Scan, checked_points, fit_cloud
 from warpcert.data.dataset import Dataset
-from warpcert.data.download import cache_folder, sha256_of
 from warpcert.data.files import blame, read_scan
 from warpcert.data.layouts import Entry, Source, array_source, open_source
 from warpcert.errors import WarpcertError, require_between
 from warpcert.progress import Progress
-from warpcert.storage import write_atomically
 
-#: Raise this when the points chosen from a file change, so that cached samples are not reused.
-_SAMPLING_VERSION = 1
 _MAX_DATASET_POINTS = 500_000_000
 
 
@@ -187,31 +181,17 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
     if isinstance(entry.content, np.ndarray):
         checked_points(entry.content)
         return fit_cloud(Scan(entry.content), entry.name, *settings)
-    path = None
-    if cached and entry.content.is_file():
-        key = repr(
-            (_SAMPLING_VERSION, sha256_of(entry.content), entry.content.suffix, settings, source.with_background)
-        )
-        path = cache_folder() / "samples" / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
-        with suppress(Exception), np.load(path) as stored:  # Whatever is wrong with an entry, it is made again.
-            frame = replace(
-                Frame.from_json(json.loads(stored["frame"].item())),
-                chosen=stored["chosen"],
-                weights=stored.get("weights"),
-            )
-            return Cloud(torch.from_numpy(stored["points"]), frame, entry.name)
-    scan = read_scan(entry.content)
-    cloud = fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
-    if path:
-        arrays: dict[str, Any] = {
-            "points": cloud.points.numpy(),
-            "chosen": cloud.frame.chosen,
-            "weights": cloud.frame.weights,
-        }
-        header = json.dumps(replace(cloud.frame, chosen=np.arange(1), weights=None).to_json())
-        with suppress(OSError), write_atomically(path, durable=False) as file:  # A read-only cache only costs time.
-            np.savez(file, frame=header, **{name: array for name, array in arrays.items() if array is not None})
-    return cloud
+    file = entry.content
+
+    def sample() -> Cloud:
+        scan = read_scan(file)
+        return fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
+
+    return (
+        cached_sample(file, entry.name, (settings, source.with_background), sample)
+        if cached and file.is_file()
+        else sample()
+    )
 
 
 def load_in_frames(

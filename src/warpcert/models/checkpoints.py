@@ -21,21 +21,19 @@ from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN
 from warpcert.data.cloud import DEFAULT_POINTS, MAX_POINTS
 from warpcert.data.files import blame, check_file
 from warpcert.errors import WarpcertError, first_line, look_up, require_between
-from warpcert.models.aligned import AlignedPointNet, AlignedPointNet2
 from warpcert.models.curvenet import CurveNet
 from warpcert.models.dgcnn import DGCNN
 from warpcert.models.foreign import ForeignNetwork, as_network
 from warpcert.models.layouts import translate
 from warpcert.models.network import Card, Network, TrainingNoise
-from warpcert.models.pointnet import PointNet, TNetPointNet
+from warpcert.models.pointnet import AlignedPointNet, PointNet, TNetPointNet
 from warpcert.models.pointnet2 import PointNet2
 from warpcert.naming import import_object, names_code
 from warpcert.storage import write_atomically
 
 FORMAT_VERSION = 1
 ARCHITECTURES: dict[str, type[Network]] = {
-    network.architecture: network
-    for network in (PointNet, TNetPointNet, AlignedPointNet, AlignedPointNet2, PointNet2, DGCNN, CurveNet)
+    network.architecture: network for network in (PointNet, TNetPointNet, AlignedPointNet, PointNet2, DGCNN, CurveNet)
 }
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.safetensors"))}
 _WRAPPERS = ("model_param", "model_state_dict", "state_dict", "model")

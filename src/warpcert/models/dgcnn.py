@@ -16,6 +16,7 @@ class DGCNN(Network):
 
     architecture = "dgcnn"
     rounding_tolerance = 2e-3
+    points_per_core = 2**11
 
     def __init__(
         self,

@@ -210,7 +210,8 @@ class Classifier:
         if self.batch_size:
             return self.batch_size
         if self.device.type == "cpu":
-            return max(2, min(256, (2**10 * torch.get_num_threads() if self.foreign else 2**14) // points))
+            budget = 2**10 * torch.get_num_threads() if self.foreign else self.network.points_per_core
+            return max(1 + self.foreign, min(256, budget // points))
         return max(2, 2**22 // (points * self.network.relative_cost))
 
     def _in_batches(self, forward: Forward, clouds: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ class Network(nn.Module):
     rounding_tolerance: ClassVar[float] = 1e-4
     #: About how many PointNets one evaluation costs. It sizes batches and pieces of work.
     relative_cost: ClassVar[int] = 8
+    #: Points that one CPU core takes at a time: enough to spare calls, few enough to stay in cache.
+    points_per_core: ClassVar[int] = 2**14
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

@@ -32,6 +32,20 @@ class PointNet(Network):
         return self.head(self.shared(points, self.pooling))
 
 
+class AlignedPointNet(PointNet):
+    """PointNet on the cloud's principal axes. Rotating the cloud then only flips axes, which smoothing votes over."""
+
+    architecture = "pointnet-aligned"
+
+    def classify(self, points: Tensor) -> Tensor:
+        with torch.autocast(points.device.type, enabled=False):
+            centred = points - points.mean(1, keepdim=True)
+            axes = torch.linalg.eigh((centred.mT @ centred).detach().nan_to_num()).eigenvectors
+            # An eigenvector's sign is the library's choice, and must not differ from one device to another.
+            aligned = centred @ axes.where(axes.sum(1, keepdim=True) >= 0, -axes)
+        return super().classify(aligned)
+
+
 class TNet(nn.Module):
     """Predicts a matrix from the rows, and multiplies them by it."""
 

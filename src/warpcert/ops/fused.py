@@ -133,7 +133,7 @@ class FusedEdgeMLP(nn.Module):
             sources, targets = sources.add_(residual), targets.sub_(residual)
         rest = self.mlp.layers[1:]
         if not rest:
-            pooled = activate(neighbour_max(sources, index).add_(targets), slope)
+            pooled = activate(neighbour_max(sources, index).add_(targets), slope, in_place=True)
         elif self.mlp.chain and len(self.mlp.chain.layers) == len(rest):
             pooled = self.mlp.chain(sources, self.pooling, targets, across_clouds(index, sources.shape[1]))
         elif sources.is_cpu:

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def activate(values: Tensor, slope: float) -> Tensor:
+def activate(values: Tensor, slope: float, in_place: bool = False) -> Tensor:
     """Leaky ReLU: slope 0 is ReLU and slope 1 is no activation."""
     if slope == 1:
         return values
-    return F.leaky_relu(values, slope) if slope else F.relu(values)
+    return F.leaky_relu(values, slope, in_place) if slope else F.relu(values, in_place)
 
 
 def _has_onednn(tensor: Tensor) -> bool:
@@ -32,6 +32,6 @@ class FrozenLinear:
     def __call__(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.weight.dtype)
         if self._packed is None:
-            return activate(F.linear(rows, self.weight, self.bias.to(rows.dtype)), self.slope)
+            return activate(F.linear(rows, self.weight, self.bias.to(rows.dtype)), self.slope, in_place=True)
         name, scalars = {0: ("relu", []), 1: ("none", [])}.get(self.slope, ("leaky_relu", [self.slope]))  # type: ignore[call-overload]
         return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), self._packed, self.bias, name, scalars, "")

@@ -69,7 +69,7 @@ def pooled_chain(
 
 
 @triton.jit
-def farthest_points(coordinates, chosen, size, count, SIZE: tl.constexpr):
+def farthest_points(coordinates, chosen, size, count: tl.constexpr, SIZE: tl.constexpr):
     """One program for each cloud, which stays in its registers throughout."""
     cloud, points = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     coordinates += cloud * 3 * size
@@ -88,7 +88,7 @@ def farthest_points(coordinates, chosen, size, count, SIZE: tl.constexpr):
 
 @triton.jit
 def select(
-    inner, point_norms, centre_norms, found, rows, centres, size, count, limit,
+    inner, point_norms, centre_norms, found, rows, centres, size, count: tl.constexpr, limit,
     BALL: tl.constexpr, ROWS: tl.constexpr, SIZE: tl.constexpr, COUNT: tl.constexpr,
 ):  # fmt: skip
     """For each centre, the first `count` points within `limit` if BALL, else the `count` nearest."""
@@ -114,7 +114,9 @@ def select(
 
 
 @triton.jit
-def neighbour_max(values, index, result, rows, centres, size, count, channels, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def neighbour_max(
+    values, index, result, rows, centres, size, count: tl.constexpr, channels, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = (row < rows) & (channel < channels)

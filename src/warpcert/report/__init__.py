@@ -1,6 +1,7 @@
 """Curves, tables, figures and the HTML page."""
 
 from warpcert.report.results import Results, load_results
-from warpcert.report.series import Sweep, Verification
+from warpcert.report.sweep import Sweep
+from warpcert.report.verification import Verification
 
 __all__ = ["Results", "Sweep", "Verification", "load_results"]

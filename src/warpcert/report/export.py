@@ -13,7 +13,7 @@ from warpcert.errors import look_up
 from warpcert.report.legacy import legacy_files
 from warpcert.report.records import records
 from warpcert.report.results import Results
-from warpcert.report.series import Verification
+from warpcert.report.verification import Verification
 from warpcert.report.wording import file_name, spreadsheet_safe
 from warpcert.storage import write_atomically
 

@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 
 from warpcert.errors import look_up
 from warpcert.progress import printable
-from warpcert.report.series import Sweep, Verification, share_reaching
+from warpcert.report.series import share_reaching
+from warpcert.report.sweep import Sweep
+from warpcert.report.verification import Verification
 from warpcert.report.wording import axis_label, conditions, scale_of, sigma_text
 from warpcert.storage import write_atomically
 

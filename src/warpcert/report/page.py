@@ -16,7 +16,7 @@ from warpcert.progress import Progress
 from warpcert.report.figures import clouds_figure, envelopes_figure, rendered, sweep_figure
 from warpcert.report.records import known_deformation
 from warpcert.report.results import Results, grouped, identity, setting_of
-from warpcert.report.series import Sweep
+from warpcert.report.sweep import Sweep
 from warpcert.report.wording import Table, amount, conditions, file_name, sigma_text
 from warpcert.storage import write_atomically
 

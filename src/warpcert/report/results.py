@@ -13,7 +13,9 @@ import pandas as pd
 from warpcert.errors import WarpcertError
 from warpcert.report.legacy import read_legacy
 from warpcert.report.records import records
-from warpcert.report.series import Series, Sweep, Verification
+from warpcert.report.series import Series
+from warpcert.report.sweep import Sweep
+from warpcert.report.verification import Verification
 from warpcert.report.wording import Table, amount, conditions, sigma_text
 from warpcert.study.store import Store, StoredJob, is_run
 

@@ -1,0 +1,45 @@
+"""Put a trained model in the package, with its card: python scripts/bundle_model.py NAME TRAINED MODELNET40"""
+
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+import warpcert as wc
+from warpcert.models.inference import Classifier
+
+TERMS = "Trained on ModelNet40 (Wu et al., CVPR 2015), which is for academic research only."
+
+
+def command_for(network):
+    card = network.card
+    options = {"architecture": network.architecture, "points": card.points}
+    if card.noise:
+        options |= {
+            "deformation": card.noise.deformation,
+            "sigma": "+".join(f"{sigma:g}" for sigma in card.noise.sigma),
+        }
+    options |= {
+        name: card.training[name]
+        for name, usual in asdict(wc.Recipe()).items()
+        if card.training.get(name, usual) != usual
+    }
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}".removesuffix(".0"))
+        for name, value in options.items()
+    ]
+    return " ".join(["warpcert train modelnet40", *flags])
+
+
+name, trained, modelnet = sys.argv[1:]
+path = Path(wc.__file__).parent / "models" / "bundled" / f"{name}.safetensors"
+wc.save_model(wc.load_model(trained), path, half=True)
+# The rounded weights are the model from here on, so they are what is measured.
+network = wc.load_model(path)
+data = wc.load_dataset(modelnet, "test", network.card.points)
+correct = int((Classifier(network)(data.points).cpu() == torch.tensor(data.labels)).sum())
+facts = {"command": command_for(network), "test_accuracy": correct / len(data), "terms": TERMS}
+network.card = replace(network.card, training=network.card.training | facts)
+wc.save_model(network, path, half=True)
+print(f"| `{name}` | {facts['test_accuracy']:.1%} | `{facts['command']}` |")
