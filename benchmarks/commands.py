@@ -63,7 +63,8 @@ def commands(inputs):
         yield measured("certify 1,000 objects, 64 points", folder, *small, "--limit", 1000)
         yield measured("certify 100 objects, 1024 points", folder, *large, "--limit", 100)
         for name in ("pointnet2", "dgcnn", "curvenet"):
-            yield measured(f"certify one mesh, {name} at 1024 points", folder, *one[:3], name, *twist, "--points", 1024)
+            yield measured(f"certify one mesh, {name}", folder, *one[:3], name, *twist)
+        yield measured("certify one mesh, dgcnn at 1024 points", folder, *one[:3], "dgcnn", *twist, "--points", 1024)
         yield measured(
             "certify one mesh, dgcnn at 10,000 points, 20 + 2 samples",
             folder,

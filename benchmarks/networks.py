@@ -18,7 +18,7 @@ HEAVY = ("pointnet-tnet", "pointnet2", "dgcnn", "curvenet")
 
 
 def baseline_rate(module, cloud, device):
-    """Noise, forward pass and counting, in batches of 128. The best batch in 3 s, or of two."""
+    """Noise, forward pass and counting, in batches of 128. The best batch in some seconds."""
     module, cloud, generator = copy.deepcopy(module).to(device), cloud.to(device), np.random.default_rng(0)
 
     def batch():
@@ -26,7 +26,7 @@ def baseline_rate(module, cloud, device):
             return module(SMOOTHING.apply(cloud, SMOOTHING.draw(generator, 128))).argmax(1).bincount().cpu()
 
     seconds = []
-    while sum(seconds) < 3 or len(seconds) < 2:
+    while sum(seconds) < 3 or (len(seconds) < 2 and sum(seconds) < 10):
         seconds.append(timed(batch)[0])
     return 128 / min(seconds)
 
@@ -43,7 +43,7 @@ def certificate_rate(classifier, data):
 
 def networks(inputs):
     scale = 1 if inputs.device.type == "cpu" else 100
-    cases = [("pointnet", 1024, 6, "auto"), ("pointnet", 1024, 4, "float32"), ("pointnet", 64, 60, "auto")]
+    cases = [("pointnet", 1024, 10, "auto"), ("pointnet", 1024, 4, "float32"), ("pointnet", 64, 60, "auto")]
     yield "network", "points", "precision", "baseline/s", "warpcert/s", "ratio"
     for name, points, objects, precision in cases + [(name, 1024, 1, "auto") for name in HEAVY]:
         network = inputs.published(64) if points == 64 else inputs.full_size(name)

@@ -1,6 +1,7 @@
 """The command line. Each command parses, calls the library and prints; heavy imports wait until it runs."""
 
-import os
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -43,8 +44,9 @@ def _start(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Idle OpenMP threads would otherwise spin, and take cores from the inference workers and from other jobs.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Collecting garbage while PyTorch is imported, and again at exit, would add a third to a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="warpcert")
     except (WarpcertError, OSError, MemoryError) as error:

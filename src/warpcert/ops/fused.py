@@ -88,9 +88,11 @@ class FusedMLP(nn.Module):
         assert pooling == "max" or self.tail is None, "only a maximum commutes with an activation"
         if self.chain:
             return self.finish(self.chain(_through(self.layers[: -len(self.chain.layers)], rows), pooling))
-        size = rows.shape[1]
-        tile = max(1, 2 * _CPU_TILE_VALUES // (size * len(self.layers[-1].bias))) if rows.is_cpu else len(rows)
-        return self.finish(torch.cat([self.pool(_through(self.layers, part), pooling) for part in rows.split(tile)]))
+        # The narrow layers take many clouds at once, to spare calls; the widest takes few, to stay in cache.
+        *narrow, widest = self.layers
+        tile = max(1, 2 * _CPU_TILE_VALUES // (rows.shape[1] * len(widest.bias))) if rows.is_cpu else len(rows)
+        parts = (part for block in rows.split(4 * tile) for part in _through(narrow, block).split(tile))
+        return self.finish(torch.cat([self.pool(widest(part), pooling) for part in parts]))
 
     def pool(self, rows: Tensor, pooling: Pooling) -> Tensor:
         if pooling == "both":
