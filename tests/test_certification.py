@@ -170,3 +170,8 @@ def test_bad_input_is_refused(cloud, options, message):
 def test_bad_smoothings_are_refused(arguments, message):
     with pytest.raises(wc.WarpcertError, match=message):
         wc.smoothing_for(*arguments)
+
+
+def test_noise_that_overflows_is_refused_and_not_voted_on(pointnet):
+    with pytest.raises(wc.WarpcertError, match="normalise the clouds"):
+        wc.SmoothedClassifier(pointnet, wc.smoothing_for("tapering", 0.3)).certify(100 * CLOUD)

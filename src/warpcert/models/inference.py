@@ -85,10 +85,9 @@ class Classifier:
 
     def capacity(self, points: int) -> int:
         """How many clouds to hand over at once to keep the device busy."""
-        on_cpu = self.device.type == "cpu"
-        return (
-            max(self._batch(points), 2**19 * torch.get_num_threads() // points) if on_cpu else 4 * self._batch(points)
-        )
+        if self.device.type == "cpu":
+            return max(self._batch(points), 2**19 * torch.get_num_threads() // points)
+        return 4 * self._batch(points)
 
     def shrink(self, points: int) -> None:
         """Halve the batch, after the device ran out of memory."""
@@ -99,6 +98,8 @@ class Classifier:
     def __call__(self, clouds: Tensor) -> Tensor:
         """The class of each cloud in (batch, points, 3)."""
         ladder, clouds = self._ladder(clouds.shape[1]), clouds.to(self.device)
+        if not clouds.sum().isfinite():  # A fused ReLU would turn the resulting NaN into an ordinary zero.
+            raise WarpcertError("the noise took a cloud beyond float32's range; normalise the clouds, or lower σ")
         started = time.monotonic()
         with self._running():
             votes = torch.empty(len(clouds), dtype=torch.int64, device=self.device)

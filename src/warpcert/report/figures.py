@@ -117,30 +117,28 @@ def envelopes_figure(
     return curves_figure(title, f"{footer}, {len(sweeps[0].objects):,} objects", sweeps[0], curves)
 
 
-def _draw_cloud(axes: Axes, points: np.ndarray, size: float) -> None:
+def _draw_cloud(axes: Axes, points: np.ndarray, centre: tuple[float, float]) -> None:
     """Seen from a little above, z up, coloured by height."""
     x, y, z = points.T
     across, depth = 0.82 * x - 0.57 * y, 0.57 * x + 0.82 * y
-    order = np.argsort(-depth)
-    dot = float(np.clip(2500 / len(points), 1.5, 12))
-    axes.scatter(
-        across[order], (0.94 * z + 0.34 * depth)[order], dot, z[order], cmap="viridis", linewidths=0, rasterized=True
-    )
-    axes.set(xlim=(-size, size), ylim=(-size, size), aspect="equal", xticks=[], yticks=[])
-    axes.set_axis_off()
+    order, dot = np.argsort(-depth), float(np.clip(2500 / len(points), 1.5, 12))
+    left, up = centre[0] + across[order], centre[1] + (0.94 * z + 0.34 * depth)[order]
+    axes.scatter(left, up, dot, z[order], cmap="viridis", linewidths=0, rasterized=True)
 
 
 @mpl.rc_context(_STYLE)
 def clouds_figure(title: str, footer: str, rows: Sequence[Sequence[tuple[str, np.ndarray]]]) -> Figure:
     width, height = max(6.4, 1.6 * len(rows[0])), 1.85 * len(rows) + 0.75
     figure = Figure(figsize=(width, height))
-    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
-    figure.subplots_adjust(0.01, 0.3 / height, 0.99, 1 - 0.75 / height, 0.02, 0.22)
-    for column, clouds in zip(grid.T, zip(*rows)):
-        size = 1.05 * max(float(np.linalg.norm(points, axis=1).max()) for _, points in clouds)
-        for axes, (caption, points) in zip(column, clouds):
-            _draw_cloud(axes, points, size)
-            axes.text(0.5, 1, _wrapped(caption, 26), transform=axes.transAxes, ha="center", va="bottom", fontsize=8)
+    # One axes in inches for all the clouds, since making an axes costs more than drawing on it.
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(0, height))
+    axes.set_axis_off()
+    for column, clouds in enumerate(zip(*rows)):
+        size = max(float(np.linalg.norm(points, axis=1).max()) for _, points in clouds) / 0.75
+        for row, (caption, points) in enumerate(clouds):
+            x, y = width * (column + 0.5) / len(rows[0]), height - 1.5 - 1.85 * row
+            _draw_cloud(axes, points / size, (x, y))
+            axes.text(x, y + 0.78, _wrapped(caption, 26), ha="center", va="bottom", fontsize=8)
     figure.text(0.5, 1 - 0.08 / height, _wrapped(title, 80), ha="center", va="top", fontsize=10)
     figure.text(0.5, 0.06 / height, _wrapped(footer, 110), ha="center", fontsize=7.5, color="#444444")
     return figure
