@@ -13,7 +13,15 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(networks.networks, networks.own_module, networks.votes, networks.training),
-        *(method.noise, method.sharing, method.stopping, method.bounds, method.verify, method.verify_several),
+        *(
+            method.noise,
+            method.sharing,
+            method.stopping,
+            method.bounds,
+            method.robust,
+            method.verify,
+            method.verify_several,
+        ),
         *(commands.commands, commands.report),
     )
 }

@@ -10,6 +10,7 @@ import warpcert as wc
 from benchmarks.common import timed
 from warpcert.certification import Procedure, certify_clouds
 from warpcert.deformations import DEFORMATIONS
+from warpcert.models import BUNDLED
 from warpcert.models.inference import Classifier
 from warpcert.smoothing import Extent
 from warpcert.smoothing.confidence import bounds_from_votes
@@ -124,3 +125,18 @@ def verify_several(inputs):
     return _verified(
         inputs, [("rotation-xz", "5deg", 64), ("rotation-xyz", "2deg", 64), (COMPOSITION, "2deg,0.02,2deg", 64)]
     )
+
+
+def robust(inputs):
+    """Each model trained on a noise, and the published PointNet, under that same smoothing."""
+    yield "model", "ACR", "published PointNet, 256 points", "ratio"
+    for name in (name for name in BUNDLED if name.startswith("robust-")):
+        network = wc.load_model(name)
+        noise = network.card.noise
+        ours, theirs = (
+            wc.sweep(
+                model, inputs.data(model.card.points, 100), noise.deformation, [noise.sigma], device=inputs.device
+            ).acr
+            for model in (network, inputs.published(256))
+        )
+        yield f"`{name}`", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.1f}×" if theirs else "∞"

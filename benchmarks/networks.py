@@ -79,8 +79,8 @@ def votes(inputs):
         ("published pointnet", inputs.published(64), 64, 100_000),
         ("published pointnet", inputs.published(1024), 1024, 10_000),
     ]
-    cases += [(name, wc.load_model(name), 128, 30_000) for name in ("pointnet", "pointnet2", "dgcnn", "curvenet")]
-    cases += [("pointnet-tnet", inputs.full_size("pointnet-tnet"), 128, 30_000)]
+    cases += [(name, wc.load_model(name), 128, 20_000) for name in ("pointnet", "pointnet2", "dgcnn", "curvenet")]
+    cases += [("pointnet-tnet", inputs.full_size("pointnet-tnet"), 128, 20_000)]
     cases += [(name, inputs.full_size(name), 1024, 2_000) for name in HEAVY[1:]]
     yield "network", "points", "votes", "differ from plain float32"
     for name, network, points, count in cases:

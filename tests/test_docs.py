@@ -67,7 +67,7 @@ def test_a_network_of_ones_own_is_certified_improved_and_gated(cli):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(["sh", "job.sh"], env=environment, check=True)
     rows = list(csv.DictReader(Path("tilt.csv").read_text().splitlines()))
-    assert len(rows) == 24 and {row["class_name"] for row in rows} >= {"post", "ramp"}
+    assert len(rows) == 24 and {row["certified"] for row in rows} == {"True", "False"}
     regressed = "certify scans --up y --model network:build --weights plain.safetensors --deformation rotation-xyz"
     assert cli(f"{regressed} --radius 10deg --min-accuracy 0.9").code == 1
 

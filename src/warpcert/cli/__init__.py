@@ -1,6 +1,5 @@
 """The command line. Each command parses, calls the library and prints; heavy imports wait until it runs."""
 
-import atexit
 import gc
 import sys
 from typing import Annotated
@@ -44,9 +43,8 @@ def _start(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Collecting garbage while PyTorch is imported, and again at exit, would add a third to a short command.
+    # Collecting garbage while PyTorch is imported would slow every short command.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="warpcert")
     except (WarpcertError, OSError, MemoryError) as error:
