@@ -1,21 +1,34 @@
-"""AdamW, with Muon (Jordan et al., 2024) for the hidden weight matrices."""
+"""AdamW, with Muon for the hidden weight matrices.
+
+The algorithm and its Newton-Schulz coefficients are from Keller Jordan et al., "Muon: An optimizer for hidden layers in
+neural networks" (2024), https://kellerjordan.github.io/posts/muon/. Its weight decay and the 0.2·√max(shape) scaling
+are from Liu et al., "Muon is Scalable for LLM Training" (2025), arXiv:2502.16982.
+"""
 
 import torch
 from torch import Tensor, nn
 
 WEIGHT_DECAY = 0.05
 _MOMENTUM = 0.95
+#: Each step takes a singular value s to a·s + b·s³ + c·s⁵.
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
 class Optimiser:
     """torch.optim.Muon always works in bfloat16, which crawls on processors without it; this takes the type to use."""
 
     def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
-        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self.matrices = [p for p in parameters if p.ndim > 1 and min(p.flatten(1).shape) >= 64]
-        others = [p for p in parameters if not any(p is matrix for matrix in self.matrices)]
+        self.matrices, others = [], []
+        for parameter in network.parameters():
+            if not parameter.requires_grad:
+                continue
+            if parameter.ndim > 1 and min(parameter.flatten(1).shape) >= 64:
+                self.matrices.append(parameter)
+            else:
+                others.append(parameter)
         self.adam = torch.optim.AdamW([{"params": others}], weight_decay=WEIGHT_DECAY, fused=True)
-        self.momenta, self.dtype = [torch.zeros_like(matrix) for matrix in self.matrices], dtype
+        self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -25,10 +38,12 @@ class Optimiser:
         for matrix, momentum in zip(self.matrices, self.momenta):
             if matrix.grad is not None:
                 momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = _orthogonalised(matrix.grad.lerp_(momentum, _MOMENTUM).flatten(1), self.dtype)
+                nesterov = matrix.grad.lerp_(momentum, _MOMENTUM)
+                update = _orthogonalised(nesterov.flatten(1), self.dtype)
                 # Scaled to the size of a typical AdamW step, so that one learning rate serves both.
                 size = 0.2 * max(update.shape) ** 0.5
-                matrix.mul_(1 - rate * WEIGHT_DECAY).add_(update.reshape(matrix.shape), alpha=-rate * size)
+                matrix.mul_(1 - rate * WEIGHT_DECAY)
+                matrix.add_(update.reshape(matrix.shape), alpha=-rate * size)
                 matrix.grad = None
 
     def state_dict(self) -> dict:
@@ -45,7 +60,9 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return _orthogonalised(matrix.T, dtype).T
     matrix = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype).contiguous()
+    a, b, c = _NEWTON_SCHULZ
     for _ in range(4):
         gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=a)
     return matrix
