@@ -13,7 +13,8 @@ from warpcert import ops
 
 
 def gather(values, index):
-    return values[torch.arange(len(values), device=values.device).view(-1, *[1] * (index.ndim - 1)), index]
+    clouds = torch.arange(len(values), device=values.device)
+    return values[clouds[:, None], index.flatten(1)].unflatten(1, index.shape[1:])
 
 
 def squared_distances(centres, points):
@@ -44,6 +45,14 @@ def neighbour_max(values, index):
     return gather(values, index).max(2).values
 
 
+def convolve(values, weight, bias):
+    if values.ndim == 2:
+        return nn.functional.linear(values, weight, bias)
+    if values.ndim == 3:
+        return nn.functional.conv1d(values, weight[:, :, None], bias)
+    return nn.functional.conv2d(values, weight[:, :, None, None], bias)
+
+
 class Convolutions(nn.Module):
     def __init__(self, mlp):
         super().__init__()
@@ -52,9 +61,7 @@ class Convolutions(nn.Module):
     def forward(self, rows, pooling=None, residual=None):
         values = rows.movedim(-1, 1).contiguous()
         for layer in self.layers:
-            convolve = [nn.functional.linear, nn.functional.conv1d, nn.functional.conv2d][values.ndim - 2]
-            weight = layer.linear.weight
-            values = convolve(values, weight.view(*weight.shape, *[1] * (values.ndim - 2)), layer.linear.bias)
+            values = convolve(values, layer.linear.weight, layer.linear.bias)
             if not layer.norm_last:
                 values = self.normalised(layer, values)
             if residual is not None:
@@ -63,9 +70,15 @@ class Convolutions(nn.Module):
                 values = nn.functional.leaky_relu(values, layer.slope) if layer.slope else values.relu()
             if layer.norm_last:
                 values = self.normalised(layer, values)
-        pooled = [values.max(-1).values] if pooling in ("max", "both") else []
-        pooled += [values.mean(-1)] if pooling in ("mean", "both") else []
-        return (torch.cat(pooled, 1) if pooling else values).movedim(1, -1)
+        if pooling == "max":
+            values = values.max(-1).values
+        elif pooling == "mean":
+            values = values.mean(-1)
+        elif pooling == "both":
+            values = torch.cat([values.max(-1).values, values.mean(-1)], 1)
+        elif pooling is not None:
+            raise ValueError(f"unknown pooling {pooling!r}")
+        return values.movedim(1, -1)
 
     def normalised(self, layer, values):
         norm = layer.norm

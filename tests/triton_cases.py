@@ -1,13 +1,15 @@
 """Run by test_triton.py in a process of its own, because Triton reads TRITON_INTERPRET when it is imported."""
 
 import sys
+from contextlib import contextmanager
 
 import torch
 
+from benchmarks import baseline
 from tests.helpers import randomised
 from warpcert import ops
 from warpcert.models import ARCHITECTURES
-from warpcert.ops import cuda, devices, triton_kernels
+from warpcert.ops import cuda, devices, fallback, triton_kernels
 from warpcert.ops.fused import fuse
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,12 +27,17 @@ def indices():
     def run(points):
         centres = ops.gather(points, ops.farthest_points(points, 11))
         near = ops.nearest_neighbours(points, 7)
-        return centres, near, ops.ball_query(points, centres, 1.1, 6), ops.neighbour_max(points.repeat(1, 1, 23), near)
+        balls, empty_balls = (ops.ball_query(points, centres + shift, 1.1, 6) for shift in (0, 99))
+        return centres, near, balls, empty_balls, ops.neighbour_max(points.repeat(1, 1, 23), near)
 
     expected = run(points)
     use_triton()
     for found, wanted in zip(run(points.to(DEVICE)), expected):
         assert torch.equal(found.cpu(), wanted)
+    # Past the kernels' limit the references take over, on the same device.
+    cuda._REGISTER_POINTS, triton_kernels.select, triton_kernels.farthest_points = 44, None, None
+    for found, wanted in zip(run(points.to(DEVICE)), expected):
+        assert found.device.type == DEVICE and torch.equal(found.cpu(), wanted)
 
 
 def pooled():
@@ -44,7 +51,7 @@ def pooled():
     ]:
         mlp, rows = randomised(ops.MLP(widths, **options)).to(DEVICE), torch.randn(3, size, widths[0], device=DEVICE)
         fused = fuse(mlp, torch.float16)
-        assert fused.chain
+        assert fused.chain(cuda)
         torch.testing.assert_close(fused(rows, pooling), mlp(rows, pooling), atol=0.02, rtol=0.01)
         torch.testing.assert_close(fuse(mlp, torch.float32)(rows, pooling), mlp(rows, pooling), atol=1e-4, rtol=1e-4)
         rows[1, -1] = 1e7
@@ -59,11 +66,14 @@ def edges():
         ({}, "max", None),
         ({"norm": "after"}, "max", None),
         ({"slope": 0.2}, "mean", residual),
+        ({}, "both", None),
     ]:
         layer = randomised(ops.EdgeMLP(ops.MLP([8, 24, 96, 40], **options), pooling)).to(DEVICE)
         fused, inputs = fuse(layer, torch.float16), (points, points, index, features, extra)
-        assert fused.mlp.chain
-        torch.testing.assert_close(fused(*inputs), layer(*inputs), atol=0.02, rtol=0.01)
+        assert fused.mlp.chain(cuda)
+        torch.testing.assert_close(
+            fused(*inputs), baseline.EdgeConvolutions(layer).eval()(*inputs), atol=0.02, rtol=0.01
+        )
 
 
 def networks():
@@ -82,7 +92,15 @@ def compiles():
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    compiled = {}
+    compiled, current_device_is_that_of = {}, []
+
+    @contextmanager
+    def device_of(tensor):
+        current_device_is_that_of.append(tensor)
+        yield
+        current_device_is_that_of.pop()
+
+    torch.cuda.device_of = device_of
 
     class Compiler:
         def __init__(self, kernel):
@@ -91,8 +109,9 @@ def compiles():
         def __getitem__(self, grid):
             return self.compile
 
-        def compile(self, *arguments, **options):
-            given = dict(zip(self.kernel.params, arguments))
+        def compile(self, first, **options):
+            assert current_device_is_that_of[-1] is first
+            given = {p: first if p.num == 0 else options.pop(p.name) for p in self.kernel.params}
             constants = {p.name: value for p, value in given.items() if p.is_constexpr or value is None}
             signature = {
                 p.name: "constexpr" if p.name in constants else mangle_type(value) for p, value in given.items()
@@ -102,7 +121,7 @@ def compiles():
             if key not in compiled:
                 source = triton.compiler.ASTSource(self.kernel, signature, constants, aligned)
                 compiled[key] = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-            for value in arguments:  # Nothing ran, so indices must be made safe to use.
+            for value in given.values():  # Nothing ran, so indices must be made safe to use.
                 if torch.is_tensor(value) and value.dtype == torch.int64:
                     value.zero_()
 
@@ -123,3 +142,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         globals()[sys.argv[1]]()
+    assert not fallback._failed_libraries, "a reference answered for a kernel"

@@ -44,9 +44,7 @@ class Walk(nn.Module):
         steps = []
         for step in range(self.length):
             if step:
-                # Upstream views (2, curves) as (curves, 2), which mixes weights across curves. Checkpoints rely on it.
-                weights = self.momentum(torch.cat([current, summary], -1)).mT.softmax(1).reshape(len(features), -1, 2)
-                summary = current * weights[..., :1] + summary * weights[..., 1:]
+                summary = self._blended(current, summary)
             candidates = ops.gather(neighbours, position)
             options = ops.gather(features, candidates)
             scores = self.agent(torch.cat([options, summary[:, :, None].expand_as(options)], -1))[..., 0]
@@ -60,6 +58,12 @@ class Walk(nn.Module):
                 current = current + ((chances - chances.detach())[..., None] * options).sum(2)
             steps.append(current)
         return torch.stack(steps, 2)
+
+    def _blended(self, current: Tensor, summary: Tensor) -> Tensor:
+        weights = self.momentum(torch.cat([current, summary], -1)).mT.softmax(1)
+        # Upstream views (2, curves) as (curves, 2), which mixes weights across curves. Checkpoints rely on it.
+        weights = weights.reshape(-1, self.curves, 2)
+        return current * weights[..., :1] + summary * weights[..., 1:]
 
 
 def _forwardness(heading: Tensor, moves: Tensor) -> Tensor:
@@ -104,7 +108,7 @@ class Block(nn.Module):
         narrow = self.narrow(features)
         if self.walk and self.curve_attention:
             narrow = self.curve_attention(narrow, self.walk(narrow, neighbours[..., 1:]))
-        local = self.local(points, points, neighbours[..., :-1], points, narrow)
+        local = self.local(points, points, neighbours[..., :-1], features=points, residual=narrow)
         return F.leaky_relu_(self.widen(local) + self.shortcut(features), _SLOPE)
 
 
@@ -128,16 +132,18 @@ class CurveNet(Network):
     def for_training(cls, classes: int, points: int) -> Self:
         # The published sizes at 1024 points; sparser clouds get wider balls, fewer curves and fewer neighbours.
         share = min(1.0, points / 1024)
-        stages = [
-            (max(round(size * share), min(16, points)), round(radius / share**0.5, 2), width,
-             curves and (max(2, round(curves[0] * share)), curves[1]))
-            for size, radius, width, curves in PUBLISHED
-        ]  # fmt: skip
+        stages = []
+        for size, radius, width, curves in PUBLISHED:
+            if curves:
+                count, length = curves
+                curves = (max(2, round(count * share)), length)
+            size = max(round(size * share), min(16, points))
+            stages.append((size, round(radius / share**0.5, 2), width, curves))
         return cls(classes, stages, k=min(round(20 * share ** (1 / 3)), points - 1))
 
     def classify(self, points: Tensor) -> Tensor:
         neighbours = ops.nearest_neighbours(points, self.k + 1)
-        features = self.lift(points, points, neighbours[..., :-1], points)
+        features = self.lift(points, points, neighbours[..., :-1], features=points)
         for position, block in enumerate(self.blocks):
             size, radius, _, _ = self.stages[position // 2]
             if points.shape[1] != size:

@@ -31,14 +31,16 @@ class DGCNN(Network):
         geometric = variant == "geometric"
         norm: Norm = "after" if geometric else "before"
         slope = 0.0 if geometric else 0.2
-        self.k, self.pooling = k, "max" if geometric else "both"
+        self.k = k
+        self.pooling = "max" if geometric else "both"
         widths = [3, *(block[-1] for block in blocks)]
         self.blocks = nn.ModuleList(
             ops.EdgeMLP(ops.MLP([2 * width, *block], bias=geometric, norm=norm, slope=slope, precise=True))
             for width, block in zip(widths, blocks)
         )
         self.shared = ops.MLP([sum(widths[1:]), embedding], bias=geometric, norm=norm, slope=slope)
-        pooled, biases = embedding * (1 if geometric else 2), [geometric] + [True] * len(head)
+        pooled = embedding if geometric else 2 * embedding
+        biases = [geometric or position > 0 for position in range(len(head))]
         self.head = ops.MLP([pooled, *head], bias=biases, norm=norm, slope=slope, dropout=0.5, logits=classes)
 
     @classmethod
@@ -46,7 +48,8 @@ class DGCNN(Network):
         return cls(classes, k=min(20, max(2, round(points**0.5))))
 
     def classify(self, points: Tensor) -> Tensor:
-        features = [points]
+        features, outputs = points, []
         for block in self.blocks:
-            features.append(block(features[-1], features[-1], ops.nearest_neighbours(features[-1], self.k)))
-        return self.head(self.shared(torch.cat(features[1:], -1), self.pooling))
+            features = block(features, features, ops.nearest_neighbours(features, self.k))
+            outputs.append(features)
+        return self.head(self.shared(torch.cat(outputs, -1), self.pooling))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from warpcert.models.network import Network
-from warpcert.ops import MLP
-from warpcert.ops.layers import Pooling
+from warpcert.ops import MLP, eigenvectors
+from warpcert.ops.pooling import Pooling
 
 
 class PointNet(Network):
@@ -40,9 +40,8 @@ class AlignedPointNet(PointNet):
     def classify(self, points: Tensor) -> Tensor:
         with torch.autocast(points.device.type, enabled=False):
             centred = points - points.mean(1, keepdim=True)
-            axes = torch.linalg.eigh((centred.mT @ centred).detach().nan_to_num()).eigenvectors
-            # An eigenvector's sign is the library's choice, and must not differ from one device to another.
-            aligned = centred @ axes.where(axes.sum(1, keepdim=True) >= 0, -axes)
+            scatter = (centred.mT @ centred).detach().nan_to_num()
+            aligned = centred @ eigenvectors(scatter)
         return super().classify(aligned)
 
 
@@ -58,7 +57,8 @@ class TNet(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         size = rows.shape[-1]
-        return rows @ (self.head(self.shared(rows, "max")).view(-1, size, size) + torch.eye(size, device=rows.device))
+        change = self.head(self.shared(rows, "max")).view(-1, size, size)
+        return rows @ (change + torch.eye(size, device=rows.device))
 
 
 class TNetPointNet(Network):
@@ -74,4 +74,5 @@ class TNetPointNet(Network):
         self.head = MLP([shared[-1], *head], dropout=0.3, logits=classes)
 
     def classify(self, points: Tensor) -> Tensor:
-        return self.head(self.shared(self.feature_transform(self.lift(self.input_transform(points))), "max"))
+        features = self.feature_transform(self.lift(self.input_transform(points)))
+        return self.head(self.shared(features, "max"))

@@ -21,15 +21,17 @@ class SetAbstraction(nn.Module):
     def __init__(self, features: int, level: Level, norm: Norm) -> None:
         super().__init__()
         self.centres, self.balls = level
-        self.scales = nn.ModuleList(ops.EdgeMLP(ops.MLP([features + 3, *ball[2]], norm=norm)) for ball in self.balls)
+        self.scales = nn.ModuleList()
+        for _, _, widths in self.balls:
+            self.scales.append(ops.EdgeMLP(ops.MLP([features + 3, *widths], norm=norm)))
 
     def forward(self, points: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
         count = math.ceil(self.centres * points.shape[1]) if self.centres < 1 else int(self.centres)
         centres = ops.gather(points, ops.farthest_points(points, count))
-        pooled = [
-            scale(points, centres, ops.ball_query(points, centres, radius, neighbours), features)
-            for scale, (radius, neighbours, _) in zip(self.scales, self.balls)
-        ]
+        pooled = []
+        for scale, (radius, neighbours, _) in zip(self.scales, self.balls):
+            index = ops.ball_query(points, centres, radius, neighbours)
+            pooled.append(scale(points, centres, index, features))
         return centres, torch.cat(pooled, -1)
 
 
@@ -46,9 +48,13 @@ class PointNet2(Network):
         head_norm: Norm = "before",
     ) -> None:
         super().__init__(classes=classes, levels=levels, shared=shared, head=head, norm=norm, head_norm=head_norm)
-        widths = [0, *(sum(ball[2][-1] for ball in balls) for _, balls in levels)]
-        self.levels = nn.ModuleList(SetAbstraction(width, level, norm) for width, level in zip(widths, levels))
-        self.shared = ops.MLP([widths[-1] + 3, *shared], norm=norm)
+        self.levels = nn.ModuleList()
+        features = 0
+        for level in levels:
+            self.levels.append(SetAbstraction(features, level, norm))
+            _, balls = level
+            features = sum(widths[-1] for _, _, widths in balls)
+        self.shared = ops.MLP([features + 3, *shared], norm=norm)
         self.head = ops.MLP([shared[-1], *head], norm=head_norm, dropout=0.4, logits=classes)
 
     @classmethod
@@ -64,4 +70,5 @@ class PointNet2(Network):
         features = None
         for level in self.levels:
             points, features = level(points, features)
-        return self.head(self.shared(torch.cat([features, points], -1), "max"))  # type: ignore[list-item]
+        rows = points if features is None else torch.cat([features, points], -1)
+        return self.head(self.shared(rows, "max"))

@@ -1,9 +1,12 @@
-"""CPU kernels, compiled by Numba on first use and cached on disk.
+"""CPU kernels, compiled by Numba on first use and cached on disk where that is possible.
 
 Each runs on one thread and releases the GIL: the inference plan gives every core its own clouds.
-NumPy has no bfloat16, so such tensors arrive as their 16 bits.
+NumPy has no bfloat16, so such tensors arrive as their 16 bits. None stands for input that a kernel does not take.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +15,25 @@ from numba import njit, types
 from numba.extending import overload
 from torch import Tensor
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
 Array = np.ndarray
 _LANES = 64
+READABLE = (torch.float32, torch.bfloat16)
+#: oneDNN compiles a product for each row count, so counts are rounded up to a multiple of this.
+_ROW_STEP = 256
 
 
-def can_read(values: Tensor) -> bool:
-    return values.is_cpu and values.dtype in (torch.float32, torch.bfloat16)
+def kernel(function: Callable[..., None]) -> Any:
+    jit = partial(njit, nogil=True, error_model="numpy")
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's home can be written to.
+        return jit()(function)
 
 
 def _array(tensor: Tensor) -> Array:
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.view(torch.uint16)
+    return tensor.numpy()
 
 
 def _widen(stored: Any) -> Any:
@@ -77,7 +88,8 @@ def farthest_points(coordinates: Tensor, count: int) -> Tensor:
 def _nearest(inner: Array, point_norms: Array, centre_norms: Array, found: Array) -> None:
     size, count = inner.shape[2], found.shape[2]
     lanes = min(size, max(_LANES, 2 * count))
-    distances, minima, candidates = np.empty(size, np.int32), np.empty(lanes, np.int32), np.empty(size + 1, np.int64)
+    distances, minima = np.empty(size, np.int32), np.empty(lanes, np.int32)
+    candidates = np.empty(size + 1, np.int64)
     for cloud in range(len(inner)):
         for centre in range(inner.shape[1]):
             own = centre_norms[cloud, centre]
@@ -114,7 +126,7 @@ def _nearest(inner: Array, point_norms: Array, centre_norms: Array, found: Array
 
 def nearest(inner: Tensor, point_norms: Tensor, centre_norms: Tensor, count: int) -> Tensor:
     found = torch.empty(*inner.shape[:2], count, dtype=torch.int64)
-    _nearest(*map(_array, (inner, point_norms, centre_norms, found)))
+    _nearest(_array(inner), _array(point_norms), _array(centre_norms), _array(found))
     return found
 
 
@@ -137,7 +149,7 @@ def _within(inner: Array, point_norms: Array, centre_norms: Array, found: Array,
 
 def within(inner: Tensor, point_norms: Tensor, centre_norms: Tensor, count: int, limit: float) -> Tensor:
     found = torch.empty(*inner.shape[:2], count, dtype=torch.int64)
-    _within(*map(_array, (inner, point_norms, centre_norms, found)), np.float32(limit))
+    _within(_array(inner), _array(point_norms), _array(centre_norms), _array(found), np.float32(limit))
     return found
 
 
@@ -153,9 +165,11 @@ def _neighbour_max(values: Array, index: Array, result: Array) -> None:
                     best[channel] = value if slot == 0 or value > best[channel] else best[channel]
 
 
-def neighbour_max(values: Tensor, index: Tensor) -> Tensor:
+def neighbour_max(values: Tensor, index: Tensor) -> Tensor | None:
+    if values.dtype not in READABLE:
+        return None
     result = torch.empty(*index.shape[:2], values.shape[2], dtype=torch.float32)
-    _neighbour_max(*map(_array, (values, index, result)))
+    _neighbour_max(_array(values), _array(index), _array(result))
     return result
 
 
@@ -176,21 +190,25 @@ def _neighbour_winners(values: Array, index: Array, winners: Array) -> None:
                 winners[cloud, centre, channel] = winner[channel]
 
 
-def neighbour_winners(values: Tensor, index: Tensor) -> Tensor:
+def neighbour_winners(values: Tensor, index: Tensor) -> Tensor | None:
     """For each centre and channel, the neighbour that attains the maximum."""
+    if values.dtype not in READABLE:
+        return None
     winners = torch.empty(*index.shape[:2], values.shape[2], dtype=torch.int64)
-    _neighbour_winners(*map(_array, (values, index, winners)))
+    _neighbour_winners(_array(values), _array(index), _array(winners))
     return winners
 
 
 @kernel
-def _edge_rows(sources: Array, targets: Array, index: Array, slope: Any, rows: Array, ends: Array) -> None:
+def _edge_rows(
+    sources: Array, targets: Array, index: Array, slope: Any, skip_padding: bool, rows: Array, ends: Array
+) -> None:
     end = 0
     for centre in range(len(index)):
         target = targets[centre]
         for slot in range(index.shape[1]):
-            if slot and index[centre, slot] == index[centre, 0]:
-                break
+            if skip_padding and slot and index[centre, slot] == index[centre, 0]:
+                continue
             source, row = sources[index[centre, slot]], rows[end]
             for channel in range(len(row)):
                 value = source[channel] + target[channel]
@@ -200,13 +218,16 @@ def _edge_rows(sources: Array, targets: Array, index: Array, slope: Any, rows: A
 
 
 def edge_rows(
-    sources: Tensor, targets: Tensor, index: Tensor, slope: float, dtype: torch.dtype
+    sources: Tensor, targets: Tensor, index: Tensor, *, slope: float, skip_padding: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Array]:
-    """Activated `sources[j] + targets[i]` for each edge that is not padding, and where each centre's rows end."""
-    rows, ends = torch.empty(index.numel(), sources.shape[1], dtype=dtype), np.empty(len(index), np.int64)
-    _edge_rows(*map(_array, (sources, targets, index)), np.float32(slope), _array(rows), ends)
-    # oneDNN compiles a product for each row count, so counts are rounded up to a few values.
-    rows = rows[: -(-ends[-1] // 256) * 256]
+    """Activated `sources[j] + targets[i]` for each edge, and where each centre's rows end.
+
+    Padding is any repeat of a centre's first neighbour.
+    """
+    rows = torch.empty(index.numel(), sources.shape[1], dtype=dtype)
+    ends = np.empty(len(index), np.int64)
+    _edge_rows(_array(sources), _array(targets), _array(index), np.float32(slope), skip_padding, _array(rows), ends)
+    rows = rows[: math.ceil(ends[-1] / _ROW_STEP) * _ROW_STEP]
     rows[ends[-1] :] = 0
     return rows, ends
 
@@ -243,20 +264,17 @@ def _pooled_gradients(
     for group in range(len(winners)):
         for channel in range(winners.shape[1]):
             gradient, winner = upstream[group, channel], winners[group, channel]
-            row, d_row, weights, d_weights = (
-                rows[group, winner],
-                d_rows[group, winner],
-                weight[channel],
-                d_weight[channel],
-            )
+            row, d_row = rows[group, winner], d_rows[group, winner]
+            weights, d_weights = weight[channel], d_weight[channel]
             for i in range(len(row)):
                 d_row[i] += gradient * weights[i]
             for i in range(len(row)):
                 d_weights[i] += gradient * _widen(row[i])
 
 
-def pooled_gradients(rows: Tensor, weight: Tensor, winners: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    """Gradients of `(rows @ weight.T).amax(1)`, to which only each channel's winning row contributes."""
+def pooled_gradients(rows: Tensor, weight: Tensor, winners: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor] | None:
+    if rows.dtype not in READABLE or weight.dtype != torch.float32:
+        return None
     d_rows, d_weight = torch.zeros(rows.shape, dtype=torch.float32), torch.zeros_like(weight)
-    _pooled_gradients(*map(_array, (rows, weight, winners, upstream, d_rows, d_weight)))
+    _pooled_gradients(_array(rows), _array(weight), _array(winners), _array(upstream), _array(d_rows), _array(d_weight))
     return d_rows.to(rows.dtype), d_weight

@@ -1,16 +1,19 @@
 """What each device can do, and how to keep its float32 honest."""
 
-import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from warpcert.errors import WarpcertError, first_line
+from warpcert.ops.fallback import with_fallback
+
+#: What a warning calls PyTorch's private ways into that library.
+ONEDNN = "oneDNN"
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -29,20 +32,28 @@ def has_triton(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def cpu_kernels() -> ModuleType:
-    """Numba and Triton are slow to import, so neither is imported before it is used."""
-    return importlib.import_module("warpcert.ops.cpu")
+def _has_bfloat16() -> bool:
+    """Whether the processor has bfloat16 products, and oneDNN will use them. Its settings can forbid that."""
+
+    def ask() -> bool:
+        return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+    return torch.backends.mkldnn.is_available() and with_fallback(ONEDNN, ask, lambda: False)
 
 
-def kernels(device: torch.device) -> ModuleType:
-    return importlib.import_module("warpcert.ops.cuda") if has_triton(device) else cpu_kernels()
+def onednn_takes(tensor: Tensor) -> bool:
+    if not tensor.is_cpu:
+        return False
+    if tensor.dtype == torch.bfloat16:
+        return _has_bfloat16()
+    return tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 def reduced_dtype(device: torch.device) -> torch.dtype | None:
     """The 16-bit type that this device multiplies faster than float32, if any."""
     if device.type == "cuda":
         return torch.float16
-    if device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported():
+    if device.type == "cpu" and _has_bfloat16():
         return torch.bfloat16
     return None
 

@@ -1,6 +1,6 @@
 """Shared layers in their plain, trainable form. Channels come last. `fused.py` has the inference form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from warpcert.ops.linear import activate
-from warpcert.ops.neighbours import gather, neighbour_max
-from warpcert.ops.pooling import max_of_products, winners
+from warpcert.ops.fallback import is_reference_only, is_tracing
+from warpcert.ops.linear import Linear, activate, linear
+from warpcert.ops.neighbours import neighbour_max
+from warpcert.ops.pooling import Pooling, max_of_products, pool, require_pooling
+from warpcert.ops.reference import across_clouds, gather, rows_at
+from warpcert.ops.tiles import map_tiles, tile_size
 
 Norm = Literal["before", "after", "none"]
-Pooling = Literal["max", "mean", "both"]
 
 
 class Layer(nn.Module):
@@ -21,7 +23,7 @@ class Layer(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, bias: bool, norm: Norm, slope: float, dropout: float) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, outputs, bias)
+        self.linear = Linear(inputs, outputs, bias)
         self.norm = None if norm == "none" else nn.BatchNorm1d(outputs)
         self.norm_last, self.slope, self.dropout = norm == "after", slope, dropout
 
@@ -31,25 +33,34 @@ class Layer(nn.Module):
     def normalise(self, values: Tensor) -> Tensor:
         return values if self.norm is None else self.norm(values.flatten(0, -2)).view(values.shape)
 
-    def finish(self, values: Tensor) -> Tensor:
-        """All that follows the linear part. It is monotone in each channel, so a max-pool may come first."""
+    def finish(self, values: Tensor, residual: Tensor | None = None) -> Tensor:
+        """All that follows the linear part. It is monotone in each channel, so a max-pool may come first.
+
+        `residual` is added just before the activation.
+        """
+        before = values
+        if not self.norm_last:
+            values = self.normalise(values)
+        if residual is not None:
+            values = values + residual
+        values = activate(values, self.slope, in_place=values is not before and not torch.is_grad_enabled())
         if self.norm_last:
-            values = self.normalise(activate(values, self.slope))
-        else:
-            values = activate(self.normalise(values), self.slope)
+            values = self.normalise(values)
         return F.dropout(values, self.dropout, self.training)
 
     def direction(self) -> Tensor:
         """+1 for the channels in which `finish` rises, −1 where it falls."""
         if self.norm is None:
             return torch.ones_like(self.linear.weight[:, 0])
-        return torch.ones_like(self.norm.weight).copysign(self.norm.weight.detach())
+        return 1 - 2 * (self.norm.weight < 0).to(self.norm.weight.dtype)
 
     def add_bias(self, values: Tensor) -> Tensor:
         return values if self.linear.bias is None else values + self.linear.bias
 
-    def pooled(self, rows: Tensor) -> Tensor:
-        """`self(rows).amax(-2)`. In training, batch norm takes its statistics from the pooled values."""
+    def pooled(self, rows: Tensor, pooling: Pooling) -> Tensor:
+        """`pool(self(rows), pooling)`. In training, batch norm takes its statistics from the maxima of a max-pool."""
+        if pooling != "max":
+            return _in_tiles(self, lambda tile: pool(self(tile), pooling), rows, self.linear.out_features)
         sign = self.direction()
         return self.finish(self.add_bias(sign * max_of_products(rows, sign[:, None] * self.linear.weight)))
 
@@ -75,18 +86,26 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         biases = [bias] * len(widths) if isinstance(bias, bool) else bias
-        self.layers = [Layer(*shape, biased, norm, slope, dropout) for shape, biased in zip(pairwise(widths), biases)]
+        self.layers = [
+            Layer(inputs, outputs, bias=biased, norm=norm, slope=slope, dropout=dropout)
+            for (inputs, outputs), biased in zip(pairwise(widths), biases)
+        ]
         if last_slope is not None:
             self.layers[-1].slope = last_slope
         if logits is not None:
-            self.layers.append(Layer(widths[-1], logits, True, "none", 1.0, 0.0))
+            self.layers.append(Layer(widths[-1], logits, bias=True, norm="none", slope=1.0, dropout=0.0))
         for position, layer in enumerate(self.layers):
             self.add_module(str(position), layer)
         self.precise = precise
 
     def forward(self, rows: Tensor, pooling: Pooling | None = None) -> Tensor:
         """With `pooling`, reduce over the second-last axis; `both` gives the maxima, then the means."""
-        return _run(self.layers, rows, pooling)
+        if pooling is None:
+            return through(self.layers, rows)
+        require_pooling(pooling)
+        # The narrow layers take many clouds at once, to spare calls; the widest cuts them into tiles again.
+        width = self.layers[-1].linear.in_features
+        return _in_tiles(self, lambda tile: _pooled(self.layers, tile, pooling), rows, width)
 
 
 class EdgeMLP(nn.Module):
@@ -103,34 +122,73 @@ class EdgeMLP(nn.Module):
     def forward(
         self, x: Tensor, centres: Tensor, index: Tensor, features: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        first, *rest = self.mlp.layers
+        require_pooling(self.pooling)
+        first = self.mlp.layers[0]
         sources = x if features is None else torch.cat([features, x], -1)
         source_weight, target_weight = split_edge_weight(first.linear.weight, sources.shape[-1], x.shape[-1])
-        targets = first.add_bias(F.linear(centres, target_weight))
-        if not rest:
+        targets = first.add_bias(linear(centres, target_weight))
+        if len(self.mlp.layers) == 1 and self.pooling == "max" and residual is None:
             sign = first.direction()
-            return first.finish(sign * neighbour_max(F.linear(sources, sign[:, None] * source_weight), index) + targets)
-        sources = F.linear(sources, source_weight)
-        edges = gather(sources, index) + targets.to(sources.dtype)[:, :, None]
-        if residual is None:
-            return _run(rest, first.finish(edges), self.pooling)
-        residual = residual.to(edges.dtype)
-        edges = first.normalise(edges) + (gather(residual, index) - residual[:, :, None])
-        return _run(rest, activate(edges, first.slope), self.pooling)
+            maxima = neighbour_max(linear(sources, sign[:, None] * source_weight), index)
+            return first.finish(sign * maxima + targets)
+        sources = linear(sources, source_weight)
+        targets = targets.to(sources.dtype)
+        if _is_tiled(self):
+            return self._by_centres(sources, targets, index, residual)
+        edges = gather(sources, index) + targets[:, :, None]
+        if residual is not None:
+            residual = residual.to(edges.dtype)
+            residual = gather(residual, index) - residual[:, :, None]
+        return self._pool_edges(edges, residual)
+
+    def _by_centres(self, sources: Tensor, targets: Tensor, index: Tensor, residual: Tensor | None) -> Tensor:
+        """The same, with the edges of only a tile of centres built at a time."""
+        flat_index = across_clouds(index, sources.shape[1]).flatten(0, 1)
+        sources, targets = sources.flatten(0, 1), targets.flatten(0, 1)
+        residuals = None if residual is None else residual.flatten(0, 1)
+
+        def around(centres: Tensor) -> Tensor:
+            neighbours, own = rows_at(flat_index, centres), centres[:, None]
+            edges = rows_at(sources, neighbours).add_(rows_at(targets, own))
+            if residuals is None:
+                return self._pool_edges(edges, None)
+            return self._pool_edges(edges, rows_at(residuals, neighbours).sub_(rows_at(residuals, own)))
+
+        size = tile_size(index.device, index.shape[2] * self.mlp.layers[-1].linear.out_features)
+        pooled = map_tiles(around, size, torch.arange(len(flat_index), device=index.device))
+        return pooled.unflatten(0, index.shape[:2])
+
+    def _pool_edges(self, edges: Tensor, residual: Tensor | None) -> Tensor:
+        """`edges` have been through the first layer's linear part."""
+        first, *rest = self.mlp.layers
+        edges = first.finish(edges, residual)
+        return _pooled(rest, edges, self.pooling) if rest else pool(edges, self.pooling)
 
 
 def split_edge_weight(weight: Tensor, sources: int, coordinates: int) -> tuple[Tensor, Tensor]:
     """A layer on edges is one product per neighbour plus one per centre: return the weights of the two."""
     on_offset, on_centre = weight[:, sources - coordinates : sources], weight[:, sources:]
-    return weight[:, :sources], on_centre - on_offset if on_centre.numel() else -on_offset
+    target_weight = on_centre - on_offset if on_centre.numel() else -on_offset
+    return weight[:, :sources], target_weight
 
 
-def _run(layers: Sequence[Layer], rows: Tensor, pooling: Pooling | None) -> Tensor:
-    for layer in layers[:-1]:
+def through(layers: Sequence[Callable[[Tensor], Tensor]], rows: Tensor) -> Tensor:
+    for layer in layers:
         rows = layer(rows)
-    if pooling == "max":
-        return layers[-1].pooled(rows)
-    rows = layers[-1](rows)
-    if pooling == "both":
-        return torch.cat([rows.gather(1, winners(rows)[:, None])[:, 0], rows.mean(-2)], -1)
-    return rows.sum(-2) / rows.shape[-2] if pooling else rows
+    return rows
+
+
+def _pooled(layers: Sequence[Layer], rows: Tensor, pooling: Pooling) -> Tensor:
+    return layers[-1].pooled(through(layers[:-1], rows), pooling)
+
+
+def _is_tiled(module: nn.Module) -> bool:
+    """The reference is tiled for speed, except in training, where batch norm must see the whole batch."""
+    return is_reference_only() and not is_tracing() and not any(part.training for part in module.modules())
+
+
+def _in_tiles(module: nn.Module, function: Callable[[Tensor], Tensor], groups: Tensor, width: int) -> Tensor:
+    """`function(groups)`, where `module` takes each row to `width` values."""
+    if not _is_tiled(module):
+        return function(groups)
+    return map_tiles(function, tile_size(groups.device, groups.shape[1:-1].numel() * width), groups)

@@ -101,10 +101,9 @@ def select(
         rank = tl.cumsum(inside.to(tl.int32), 1)
         tl.store(found + row * count + rank - 1, points, inside & (rank <= count) & (own < rows))
         slots = tl.arange(0, COUNT)[None, :]
-        first = tl.min(tl.where(inside, points, size), 1)[:, None] % size
-        tl.store(
-            found + row * count + slots, first, (slots >= tl.max(rank, 1)[:, None]) & (slots < count) & (own < rows)
-        )
+        first = tl.min(tl.where(inside, points, size - 1), 1)[:, None]
+        padding = (slots >= tl.max(rank, 1)[:, None]) & (slots < count)
+        tl.store(found + row * count + slots, first, padding & (own < rows))
     else:
         distances = tl.maximum((norms - twice) + tl.load(centre_norms + row), 0.0)
         for slot in range(count):

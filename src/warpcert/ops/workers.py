@@ -1,24 +1,38 @@
 """One single-threaded worker for each CPU core: its activations stay in that core's cache, and it meets no barrier."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from warpcert.ops.fallback import is_reference_only, reference_only
+
 Result = TypeVar("Result")
 
 
 def map_batches(function: Callable[..., Result], size: int, *tensors: Tensor) -> list[Result]:
     """Call `function`, without gradients, on even batches of at most `size` rows of the tensors."""
-    rows, threads = len(tensors[0]), torch.get_num_threads() if tensors[0].is_cpu else 1
-    count = max(1, min(rows, -(-rows // (size * threads)) * threads))
-    batches = [tensor.tensor_split(count) for tensor in tensors]
-    return list((map if threads == 1 else _pool(threads, os.getpid()).map)(torch.inference_mode()(function), *batches))
+    rows = len(tensors[0])
+    threads = torch.get_num_threads() if tensors[0].is_cpu else 1
+    rounds = math.ceil(rows / (size * threads))
+    count = max(1, min(rows, rounds * threads))
+    batches = zip(*(tensor.tensor_split(count) for tensor in tensors))
+    callers_mode = reference_only if is_reference_only() else nullcontext
+
+    def run(batch: tuple[Tensor, ...]) -> Result:
+        with torch.inference_mode(), callers_mode():
+            return function(*batch)
+
+    if threads == 1:
+        return [run(batch) for batch in batches]
+    return list(_pool(threads, os.getpid()).map(run, batches))
 
 
 @cache

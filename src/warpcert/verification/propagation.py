@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpcert.errors import look_up
 from warpcert.models.pointnet import PointNet
 from warpcert.ops import Layer
-from warpcert.ops.fused import fold, norm_as_affine
+from warpcert.ops.fused import fold, norm_as_affine, own_bias
 from warpcert.ops.linear import product
 from warpcert.ops.pooling import winners
 
@@ -34,7 +35,9 @@ class Enclosure(NamedTuple):
     radius: Tensor
 
     def slack(self) -> Tensor:
-        return self.radius + self.symbols.abs().sum(1, keepdim=True) if self.symbols.shape[1] else self.radius
+        if not self.symbols.shape[1]:
+            return self.radius
+        return self.radius + self.symbols.abs().sum(1, keepdim=True)
 
     @classmethod
     def between(cls, lower: Tensor, upper: Tensor) -> "Enclosure":
@@ -48,16 +51,19 @@ class Affine:
         weight, bias = fold(layer)
         mean, scale, shift = norm_as_affine(layer)
         # The folded bias may be a small difference of large terms, so its error scales with those.
-        terms = (layer.add_bias(torch.zeros_like(mean)).detach().abs() + mean.abs()) * scale.abs() + shift.abs()
-        self.dtype, self.weight, self.bias, self.bias_size = dtype, weight.to(dtype), bias.to(dtype), terms.to(dtype)
-        self.size, self.transposed = self.weight.abs(), self.weight.T.contiguous()
+        terms = (own_bias(layer).abs() + mean.abs()) * scale.abs() + shift.abs()
+        device = layer.linear.weight.device
+        self.dtype = dtype
+        self.weight, self.bias = weight.to(device, dtype), bias.to(device, dtype)
+        self.size, self.bias_size = self.weight.abs(), terms.to(device, dtype)
+        self.transposed = self.weight.T.contiguous()
 
     def rounding(self, terms: int) -> float:
         """A sum of n products errs by n roundoffs at most; 32 more cover folding, casts and the steps around it."""
         return 1.01 * (terms + 32) * torch.finfo(self.dtype).eps / 2
 
     def __call__(self, x: Enclosure) -> Enclosure:
-        x = Enclosure(*(part.to(self.dtype) for part in x))
+        x = Enclosure._make(part.to(self.dtype) for part in x)
         rounding = self.rounding(self.weight.shape[1])
         radius = x.radius.add(x.corners.abs().amax(1, keepdim=True) + 2 * x.slack(), alpha=rounding)
         return Enclosure(
@@ -88,19 +94,26 @@ def _relu_between(x: Enclosure) -> Enclosure:
 
 class Bounder:
     def __init__(self, network: PointNet, dtype: torch.dtype) -> None:
-        self.dtype, self.pooling, shared = dtype, network.pooling, network.shared.layers
+        self.dtype = dtype
+        self._pool = look_up("pooling for verify", network.pooling, {"max": self._max_pool, "mean": self._mean_pool})
+        shared = network.shared.layers
         # Rounding in the first layers is amplified most, and they cost little, so they are always float64.
         self.shared = [Affine(layer, dtype if layer in shared[-2:] else torch.float64) for layer in shared]
         self.head = [Affine(layer, dtype) for layer in network.head.layers]
 
     def features(self, corners: Tensor, radius: Tensor) -> Enclosure:
         """From clouds at the corners (boxes, corners, points, 3), give or take `radius`, to the pooled features."""
-        x = Enclosure(corners, radius[:, None] * torch.eye(3, device=radius.device)[:, None], 0 * radius[:, None])
+        radius = radius[:, None]
+        one_for_each_axis = radius * torch.eye(3, device=radius.device)[:, None]
+        x = Enclosure(corners, symbols=one_for_each_axis, radius=0 * radius)
+        lowers, uppers = [], []
         # Narrow layers take many boxes at once, to spare calls; the widest takes few, to stay in cache.
-        bounds = [
-            self._pool(self.shared[-1](tile)) for part in _tiles(x, 256) for tile in _tiles(self._narrow(part), 1024)
-        ]
-        return Enclosure.between(*map(torch.cat, zip(*bounds)))
+        for block in _tiles(x, 256):
+            for tile in _tiles(self._narrow(block), 1024):
+                lower, upper = self._pool(_without_symbols(self.shared[-1](tile)))
+                lowers.append(lower)
+                uppers.append(upper)
+        return Enclosure.between(torch.cat(lowers), torch.cat(uppers))
 
     def _narrow(self, x: Enclosure) -> Enclosure:
         for layer in self.shared[:-1]:
@@ -108,18 +121,19 @@ class Bounder:
             x = _relu(layer(x), 0 if layer is self.shared[-2] else _NEW_SYMBOLS)
         return x
 
-    def _pool(self, x: Enclosure) -> tuple[Tensor, Tensor]:
-        x = Enclosure(x.corners, x.symbols[:, :0], x.radius.add_(x.symbols.abs_().sum(1, keepdim=True)))
-        if self.pooling == "mean":
-            values, _, radius = _relu_between(x)
-            slack = (radius + (values.abs() + radius) * self.shared[-1].rounding(2 * values.shape[2])).mean(2)
-            return values.mean(2) - slack, values.mean(2) + slack
+    def _mean_pool(self, x: Enclosure) -> tuple[Tensor, Tensor]:
+        values, _, radius = _relu_between(x)
+        rounding = self.shared[-1].rounding(2 * values.shape[2])
+        slack = (radius + (values.abs() + radius) * rounding).mean(2)
+        return values.mean(2) - slack, values.mean(2) + slack
+
+    def _max_pool(self, x: Enclosure) -> tuple[Tensor, Tensor]:
         # The maximum is at least any one point's value, or zero, so long as all corners take the same.
         score = x.corners.sum(1, keepdim=True)
         best = winners(score[:, 0])[:, None, None]
-        lower = (x.corners.gather(2, best.expand(-1, x.corners.shape[1], -1, -1)) - x.radius.gather(2, best)) * (
-            score.gather(2, best) > 0
-        )
+        at_best = x.corners.gather(2, best.expand(-1, x.corners.shape[1], -1, -1))
+        active = score.gather(2, best) > 0
+        lower = (at_best - x.radius.gather(2, best)) * active
         return lower[:, :, 0], x.corners.add_(x.radius).amax(2).relu_()
 
     def margins(self, features: Enclosure, labels: Tensor, pairs: Tensor) -> Tensor:
@@ -135,26 +149,36 @@ class Bounder:
         slopes = torch.zeros(len(pairs), len(self.head[-1].bias), dtype=self.dtype, device=pairs.device)
         slopes.scatter_(1, labels[boxes, None], 1.0).scatter_(1, rivals[:, None], -1.0)
         offset = slopes.new_full((len(pairs),), -_TINY)
-        for layer, x, before in zip(self.head[::-1], inputs[::-1], [*activations[::-1], None]):
+        for depth in reversed(range(len(self.head))):
+            layer, x = self.head[depth], inputs[depth]
             size = product((x.corners.abs() + x.radius).amax(1), layer.size, layer.bias_size)
-            offset += slopes @ layer.bias - _dot(slopes.abs(), size[boxes]) * layer.rounding(
-                2 * sum(layer.weight.shape)
-            )
+            rounding = layer.rounding(2 * sum(layer.weight.shape))
+            offset += slopes @ layer.bias - _dot(slopes.abs(), size[boxes]) * rounding
             slopes = product(slopes, layer.transposed)
-            if before is not None:
-                slopes, lift = _relax(slopes, before, boxes)
+            if depth:
+                slopes, lift = _relax(slopes, activations[depth - 1], boxes)
                 offset += lift
         # Pairs go back into a table by box, so that the features need not be copied for each.
-        slot = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(
-            boxes.contiguous(), boxes.contiguous()
-        )
-        table = slopes.new_zeros(len(labels), int(slot.max()) + 1, slopes.shape[1]).index_put_((boxes, slot), slopes)
-        return (table @ features.corners.mT - table.abs() @ features.radius.mT)[boxes, slot] + offset[:, None]
+        boxes = boxes.contiguous()
+        slot = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(boxes, boxes)
+        table = slopes.new_zeros(len(labels), int(slot.max()) + 1, slopes.shape[1])
+        table[boxes, slot] = slopes
+        least = table @ features.corners.mT - table.abs() @ features.radius.mT
+        return least[boxes, slot] + offset[:, None]
+
+
+def _without_symbols(x: Enclosure) -> Enclosure:
+    """The symbols go into the radius. This overwrites `x`."""
+    radius = x.radius.add_(x.symbols.abs_().sum(1, keepdim=True))
+    return Enclosure(x.corners, x.symbols[:, :0], radius)
 
 
 def _tiles(x: Enclosure, width: int) -> list[Enclosure]:
-    boxes = max(1, _TILE_VALUES.get(x.corners.device.type, 2**24) // (x.corners[0, ..., 0].numel() * width))
-    return [Enclosure(*parts) for parts in zip(*(part.split(boxes) for part in x))]
+    _, corners, points, _ = x.corners.shape
+    boxes = max(1, _TILE_VALUES.get(x.corners.device.type, 2**24) // (corners * points * width))
+    return [
+        Enclosure._make(tile) for tile in zip(x.corners.split(boxes), x.symbols.split(boxes), x.radius.split(boxes))
+    ]
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -168,4 +192,6 @@ def _relax(slopes: Tensor, before: Enclosure, boxes: Tensor) -> tuple[Tensor, Te
     chord = high / (high - low)
     lift = torch.maximum(-low * chord, high * (1 - chord))
     falling = slopes.clamp(max=0)
-    return (slopes - falling) * (high > -low)[boxes] + falling * chord[boxes], _dot(falling, lift[boxes])
+    mostly_active = (high > -low)[boxes]
+    relaxed = (slopes - falling) * mostly_active + falling * chord[boxes]
+    return relaxed, _dot(falling, lift[boxes])
