@@ -19,11 +19,11 @@ class Boxes(NamedTuple):
     exact: np.ndarray
 
     def rows(self, chosen: np.ndarray | slice) -> "Boxes":
-        return Boxes(*(column[chosen] for column in self))
+        return Boxes._make(column[chosen] for column in self)
 
     @classmethod
     def joined(cls, parts: list["Boxes"]) -> "Boxes":
-        return cls(*map(np.concatenate, zip(*parts)))
+        return cls._make(np.concatenate(columns) for columns in zip(*parts))
 
     def distances(self) -> np.ndarray:
         """Of each box's nearest point from zero, by the largest parameter."""
@@ -38,22 +38,28 @@ class Boxes(NamedTuple):
 
         `shortfall` is what the bound lost, over the true margin. Also returns each piece's parent.
         """
-        motion = (self.high - self.low) * sensitivity
-        allowed = motion.sum(1) / np.maximum(shortfall, 1.1) ** (1 / _GROWTH)
-        cuts, everyone = np.ones(motion.shape, np.int64), np.arange(len(motion))
-        while (needy := ((motion / cuts).sum(1) > allowed) & (cuts.prod(1) < _MOST_PIECES)).any():
-            cuts[everyone, (motion / cuts).argmax(1)] += needy
+        cuts = _cuts((self.high - self.low) * sensitivity, shortfall)
         counts = cuts.prod(1)
-        parents = np.repeat(everyone, counts)
+        parents = np.repeat(np.arange(len(counts)), counts)
+        # A piece's number among its siblings, written with a digit for each axis, is its place on that axis.
         number = np.arange(len(parents)) - np.repeat(counts.cumsum() - counts, counts)
         pieces, cuts = self.rows(parents), cuts[parents]
         place = number[:, None] // (cuts.cumprod(1) // cuts) % cuts
 
         def edge(step: np.ndarray) -> np.ndarray:  # Neighbours compute their common edge alike, so no gap opens.
-            return np.where(
-                step == cuts,
-                pieces.high,
-                np.minimum(pieces.low + (pieces.high - pieces.low) * (step / cuts), pieces.high),
-            )
+            inner = np.minimum(pieces.low + (pieces.high - pieces.low) * (step / cuts), pieces.high)
+            return np.where(step == cuts, pieces.high, inner)
 
         return pieces._replace(low=edge(place), high=edge(place + 1)), parents
+
+
+def _cuts(motion: np.ndarray, shortfall: np.ndarray) -> np.ndarray:
+    """Into how many pieces to cut each box along each axis, given how far that axis moves the points."""
+    allowed = motion.sum(1) / np.maximum(shortfall, 1.1) ** (1 / _GROWTH)
+    cuts = np.ones(motion.shape, np.int64)
+    while True:
+        remaining = motion / cuts
+        needy = (remaining.sum(1) > allowed) & (cuts.prod(1) < _MOST_PIECES)
+        if not needy.any():
+            return cuts
+        cuts[needy, remaining[needy].argmax(1)] += 1
