@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 def map_batches(function: Callable[..., Result], size: int, *tensors: Tensor) -> list[Result]:
     """Call `function`, without gradients, on even batches of at most `size` rows of the tensors."""
+    _keep_freed_memory()
     rows = len(tensors[0])
     threads = torch.get_num_threads() if tensors[0].is_cpu else 1
     rounds = math.ceil(rows / (size * threads))
@@ -33,6 +34,15 @@ def map_batches(function: Callable[..., Result], size: int, *tensors: Tensor) ->
     if threads == 1:
         return [run(batch) for batch in batches]
     return list(_pool(threads, os.getpid()).map(run, batches))
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, so each tile would fault its pages in afresh.
+
+    It stops doing so for blocks up to the largest yet freed, if that is under 32 MiB. This one is never touched.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 @cache
