@@ -11,7 +11,7 @@ import torch
 
 import warpcert as wc
 from tests.helpers import created, write_h5
-from warpcert.data import download, loading
+from warpcert.data import cache, download, loading
 from warpcert.data.classes import MODELNET10, MODELNET40
 
 CLOUDS = np.random.default_rng(0).normal(size=(6, 40, 3)).astype(np.float32)
@@ -68,7 +68,7 @@ def test_modelnet_meshes_with_fused_headers_are_sampled_once(monkeypatch):
     first = wc.load_dataset("set", points=32)
     assert (first.labels, first.classes) == ([0, 1], ("bed", "desk")) and not first.points[..., 1].any()
     reads, read_scan = [], loading.read_scan
-    monkeypatch.setattr(loading, "read_scan", lambda path: reads.append(path.name) or read_scan(path))
+    monkeypatch.setattr(loading, "read_scan", lambda path, columns: reads.append(path.name) or read_scan(path))
     again = wc.load_dataset("set", points=32)
     assert (
         not reads
@@ -139,6 +139,42 @@ def test_arrays_in_files_and_in_memory():
         wc.load_dataset((CLOUDS, LABELS[:5]))
     with pytest.raises(wc.WarpcertError, match="object 0: .*NaN"):
         wc.load_dataset(np.where(CLOUDS[0, 0, 0] == CLOUDS, np.nan, CLOUDS))
+
+
+def test_labels_that_count_from_one_are_pointed_out():
+    np.savez("set.npz", data=CLOUDS, label=np.add(LABELS, 1), classes=["a", "b", "c"])
+    with pytest.raises(wc.WarpcertError, match="label 3, but names only 3 classes.*count from 1"):
+        wc.load_dataset("set.npz")
+
+
+def test_columns_reach_every_file_and_the_cache():
+    for name, cloud in zip(["_0001", "a"], CLOUDS):
+        np.savetxt(created(f"set/{name}.csv"), np.column_stack([range(40), cloud]), delimiter=",")
+    data = wc.load_dataset("set", points=40, columns="2,3,4")
+    assert_clouds(data, CLOUDS[:2])
+    assert_clouds(wc.load_dataset("set", points=40, columns=[3, 2, 4]), CLOUDS[:2, :, [1, 0, 2]])
+    frames = {cloud.name: cloud.frame for cloud in data.clouds}
+    assert_clouds(loading.load_in_frames("set", frames.__getitem__, columns="2,3,4"), CLOUDS[:2])
+    assert_clouds(wc.load_dataset(np.dstack([CLOUDS, CLOUDS])[..., 1:], columns="3,4,5"), CLOUDS)
+    with pytest.raises(wc.WarpcertError, match="_0001.csv: .*--columns"):
+        wc.load_dataset("set", points=40)
+
+
+@pytest.mark.parametrize("home", ["absent", "unwritable"])
+def test_the_cache_works_without_a_home(monkeypatch, home):
+    def find_home():
+        if home == "absent":
+            raise RuntimeError("Could not determine home directory.")
+        return Path("a file").resolve()
+
+    Path("a file").touch()
+    monkeypatch.setattr(Path, "home", find_home)
+    monkeypatch.delenv("WARPCERT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for name in ("a.xyz", "b.xyz"):
+            archive.writestr(f"chair/{name}", "1 0 0\n0 2 0\n0 0 3\n")
+    assert len(wc.load_dataset("set.zip", points=3)) == 2 and any(cache.cache_folder().iterdir())
 
 
 def test_points_in_scan_order_are_resampled_and_not_cut_off():

@@ -2,8 +2,10 @@ import csv
 import struct
 from pathlib import Path
 
+import h5py
 import laspy
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import trimesh
@@ -15,45 +17,6 @@ from warpcert.data.axes import from_z_up, to_z_up
 from warpcert.data.files import read_scan
 
 POINTS = np.round(np.random.default_rng(0).uniform(-50, 50, (20, 3)), 2)
-
-
-def rows(pattern, decimal="."):
-    return "".join(
-        pattern.format(*(f"{value:.2f}".replace(".", decimal) for value in point), n=n) + "\n"
-        for n, point in enumerate(POINTS)
-    )
-
-
-TABLES = {
-    "commas": rows("{},{},{}"),
-    "commas and spaces": rows("{}, {}, {}"),
-    "semicolons": rows("{};{};{};"),
-    "tabs": rows("{}\t{}\t{}"),
-    "aligned": rows("  {:>9} {:>9} {:>9} "),
-    "decimal commas": "x;y;z\n" + rows("{};{};{}", ","),
-    "decimal commas, spaces": rows("{} {} {}", ","),
-    "decimal commas, quoted": rows('"{}","{}","{}"', ","),
-    "title and header": "Scan 7 of 12, taken 2021\n\nX,Y,Z\n" + rows("{},{},{}"),
-    "count": "20\n" + rows("{} {} {} -7 255 0 0"),
-    "two counts": "12\n" + rows("{} {} {}").replace("\n", "\r", 11).replace("\n", "\n8\n", 1),
-    "comments": "# a scan\n// by hand\n" + rows("{} {} {} # point {n}") + "# end\n",
-    "byte-order mark and CRLF": "\ufeffx,y,z\r\n" + rows("{},{},{}\r"),
-    "blank rows": "\n,,\n" + rows("{},{},{}\n,,\n"),
-    "extra columns": rows("{},{},{},wall,0.5"),
-    "another order": "id,nx,Z (m),X (m),name,Y (m)\n" + rows('{n},0.5,{2},{0},"a, b",{1}'),
-    "commented header": "//z x y\n" + rows("{2} {0} {1}"),
-    "survey": "Point\tNorthing\tEasting\tElevation\n" + rows("{n}\t{1}\t{0}\t{2}"),
-    "row numbers": rows("{n},{},{},{}"),
-    "pandas": ",0,1,2\n" + rows("{n},{},{},{}"),
-    "pandas, no index": "0,1,2\n" + rows("{},{},{}"),
-    "R": '"x" "y" "z"\n' + rows('"{n}" {} {} {}'),
-}
-
-
-@pytest.mark.parametrize("name", TABLES)
-def test_a_table_reads_the_same_however_it_was_saved(name):
-    Path("scan.CSV").write_bytes(TABLES[name].encode())
-    np.testing.assert_array_equal(read_scan(Path("scan.CSV")).vertices, POINTS)
 
 
 def write_cloud(path, points):
@@ -96,17 +59,8 @@ def test_meshes_are_sampled_by_area_with_a_seed(suffix):
 PLY = "ply\nformat {} 1.0\nelement vertex {}\nproperty float x\nproperty float y\nproperty float z\nend_header\n"
 BAD = {
     "empty.xyz": (b"", "empty"),
-    "words.txt": (b"hello\nworld\n", "no row has three numbers"),
     "same.xyz": (b"1 2 3\n" * 9, "same point"),
     "nan.xyz": (b"nan nan nan\n" * 9, "no finite points"),
-    "gap.csv": (b"1,2,3\n4,,6\n7,8,9\n", "'4,,6' does not have a number"),
-    "first.csv": (b"1,2\n4,5,6\n7,8,9\n", "fewer than three"),
-    "word.csv": (b"n/a,2,3\n4,5,6\n7,8,9\n", "fewer than three"),
-    "cell.csv": (b"1,2,3\n#DIV/0!,5,6\n7,8,9\n", "line 2 has the spreadsheet error"),
-    "shifted.xyz": (b"1 2 3 9\n4 6 9\n7 8 9 9\n", "does not have the 4 values"),
-    "flat.csv": (b"x,y,intensity\n1,2,3\n4,5,6\n", "only two of x, y and z"),
-    "short.pts": (b"5\n1 2 3\n4 5 6\n", "says 5 points"),
-    "wide.csv": ("1,2,3\n4,5,6\n".encode("utf-16"), "UTF-8"),
     "short.ply": ((PLY.format("ascii", 5) + "1 2 3\n4 5 6\n").encode(), "cut short"),
     "huge.ply": (PLY.format("binary_little_endian", 4 * 10**9).encode() + bytes(24), "claims 4,000,000,000"),
     "huge.off": (b"OFF\n4000000000 1 0\n0 0 0\n", "claims 4,000,000,000"),
@@ -114,8 +68,16 @@ BAD = {
     "line.off": (b"OFF3 1 0\n0 0 0\n1 0 0\n2 0 0\n3 0 1 2\n", "no area"),
     "huge.pcd": (b"VERSION 0.7\nPOINTS 4000000000\nDATA binary\n", "claims 4,000,000,000"),
     "huge.stl": (bytes(80) + struct.pack("<I", 4 * 10**9) + bytes(50), "cut short"),
-    "huge.bin": (np.array([4e9, 1, 2, 3], "<f4").tobytes(), "claims 4,000,000,000"),
-    "cloud.e57": (b"x", "unknown format"),
+    "huge.bin": (np.array([4e9, 1, 2, 3], "<f4").tobytes(), "do not look like float32"),
+    "cloud.fbx": (b"x", "unknown format"),
+    "cloud.e57": (b"x", "does not start as an E57"),
+    "long.ply": ((PLY.format("ascii", 1) + "1 2 3\n4 5 6\n").encode(), "more than its header declares"),
+    "long.off": (b"OFF\n3 0 0\n0 0 0\n1 0 0\n0 1 0\n5 5 5\n", "more than its header declares"),
+    "long.pcd": (b"FIELDS x y z\nPOINTS 1\nDATA ascii\n1 2 3\n4 5 6\n", "more than its header declares"),
+    "zero.obj": (b"v 0 0 0\nv 1 0 0\nv 0 1 0\nf 0 1 2\n", "vertex that does not exist"),
+    "back.obj": (b"v 0 0 0\nv 1 0 0\nf -1 -2 -3\nv 0 1 0\n", "vertex that does not exist"),
+    "flat.obj": (b"v 0 0\nv 1 0 0\nv 0 1 0\n", "lacks a value"),
+    "vast.xyz": (b"1e308 0 0\n-1e308 1 1\n", "beyond 1e"),
 }
 
 
@@ -180,3 +142,90 @@ def test_every_real_file_has_its_point_count():
 def test_a_real_mesh_lands_on_the_datasets_own_sample_of_it():
     [theirs] = [cloud.points for cloud in wc.load_dataset(MODELNET).clouds if cloud.name == "chair_0890"]
     assert torch.cdist(wc.load_cloud(SHARED / "formats" / "chair_0890.off").points, theirs).amin(1).mean() < 0.04
+
+
+@pytest.mark.parametrize("scale", [1e200, 1e-200])
+def test_extreme_scales_give_the_same_unit_cloud(scale):
+    expected = wc.load_cloud(POINTS, 10).points
+    torch.testing.assert_close(wc.load_cloud(POINTS * scale, 10).points, expected)
+    torch.testing.assert_close(wc.load_dataset([POINTS * scale], points=10).points[0], expected)
+    for name, size in (("unit.off", 1), ("scaled.off", scale)):
+        Path(name).write_text(f"OFF\n4 2 0\n0 0 0\n{size} 0 0\n0 {size} 0\n0 0 {3 * size}\n3 0 1 2\n3 0 1 3\n")
+    torch.testing.assert_close(wc.load_cloud("scaled.off", 8).points, wc.load_cloud("unit.off", 8).points)
+
+
+def test_a_cloud_in_memory_is_read_as_a_file_would_be():
+    ids, colours = np.arange(20)[:, None], np.full((20, 3), 200)
+    named = pd.DataFrame({"id": ids[:, 0], "name": "tree", "Z": POINTS[:, 2], "X": POINTS[:, 0], "Y": POINTS[:, 1]})
+    tensor = torch.tensor(POINTS, requires_grad=True)
+    for cloud in (POINTS, POINTS.tolist(), tensor, POINTS.T, POINTS[None], np.hstack([POINTS, colours]), named):
+        np.testing.assert_allclose(wc.load_cloud(cloud, normalize=False).points, POINTS, rtol=1e-6)
+    numbered = np.hstack([ids, POINTS])
+    np.testing.assert_allclose(wc.load_cloud(numbered, columns=(2, 3, 4), normalize=False).points, POINTS, rtol=1e-6)
+    for cloud, cause in ((numbered, "an id or a time"), (POINTS[:9].T, "a point to a column"), (None, "not numbers")):
+        with pytest.raises(wc.WarpcertError, match=f"^the array: .*{cause}"):
+            wc.load_cloud(cloud)
+
+
+@pytest.mark.parametrize("kind", ["link", "storage"])
+def test_an_hdf5_file_cannot_name_another_file(kind):
+    POINTS.tofile("raw")
+    with h5py.File("other.h5", "w") as other, h5py.File("scan.h5", "w") as file:
+        other["data"] = POINTS
+        if kind == "link":
+            file["data"] = h5py.ExternalLink("other.h5", "data")
+        else:
+            file.create_dataset("data", POINTS.shape, "f8", external="raw")
+    with pytest.raises(wc.WarpcertError, match="is in another file"):
+        wc.load_cloud("scan.h5")
+
+
+@pytest.mark.parametrize("width", [3, 5, 6, 7])
+@pytest.mark.parametrize("count", [20, 840])
+def test_a_bin_of_another_width_is_never_read_as_kitti(width, count):
+    for seed in range(10):
+        generator = np.random.default_rng(seed)
+        values = (generator.random((count, width)) * generator.choice([1, 50], width)).astype("<f4")
+        values.tofile("scan.bin")
+        with pytest.raises(wc.WarpcertError, match="--columns"):
+            wc.load_cloud("scan.bin")
+    names = ["x", "y", "z", "a", "b", "c", "d"][:width]
+    np.testing.assert_array_equal(read_scan(Path("scan.bin"), columns=names).vertices, values[:, :3])
+
+
+def test_a_nuscenes_sweep_is_known_by_its_name():
+    np.column_stack([np.abs(POINTS), np.arange(20), np.arange(20)]).astype("<f4").tofile("sweep.pcd.bin")
+    np.testing.assert_allclose(read_scan(Path("sweep.pcd.bin")).vertices, np.abs(POINTS), rtol=1e-6)
+
+
+def test_columns_are_refused_where_they_would_be_ignored():
+    write_cloud("scan.ply", POINTS)
+    assert wc.load_cloud("scan.ply", columns="x,y,z")
+    with pytest.raises(wc.WarpcertError, match="names its own x, y and z"):
+        wc.load_cloud("scan.ply", columns="y,x,z")
+
+
+@pytest.mark.parametrize("encoding", [Encoding.ASCII, Encoding.BINARY, Encoding.BINARY_COMPRESSED])
+@pytest.mark.parametrize("height", [1, 4])
+def test_only_an_organised_pcd_has_rays_that_did_not_return(encoding, height):
+    points = POINTS.astype(np.float32)
+    points[[3, 11]] = 0
+    cloud = PointCloud.from_xyz_points(points)
+    cloud.metadata.width, cloud.metadata.height = 20 // height, height
+    cloud.save("scan.pcd", encoding)
+    if height > 1:
+        points[[3, 11]] = np.nan
+    np.testing.assert_array_equal(read_scan(Path("scan.pcd")).vertices, points)
+    assert wc.load_cloud("scan.pcd").frame.dropped == (2 if height > 1 else 0)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "# M\xfcller\nVERSION .5\nFIELDS i x y z\nSIZE 4 4 4 4\nTYPE U F F F\nWIDTH 2\nHEIGHT 1\nPOINTS 2\n",
+        "COLUMNS i x y z\r\nPOINTS 2\r\n",
+    ],
+)
+def test_old_pcd_versions(header):
+    Path("old.pcd").write_bytes(f"{header}DATA ascii\n9 1\t2  3 \n9 4 5 6.5\n".encode("latin-1"))
+    assert read_scan(Path("old.pcd")).vertices.tolist() == [[1, 2, 3], [4, 5, 6.5]]

@@ -1,5 +1,6 @@
 """A cloud as a model receives it, and the frame that says how it got there."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ DEFAULT_POINTS = 1024
 MAX_POINTS = 100_000
 #: Larger scans are thinned to this many points, at random, before farthest-point sampling.
 _THINNED = 2**18
+#: Sums and differences of larger coordinates overflow.
+_MAX_COORDINATE = 1e300
 _NORM_ORDER = {"sphere": 2, "cube": np.inf, "none": None}
 
 
@@ -25,6 +28,8 @@ class Scan(NamedTuple):
     faces: np.ndarray | None = None
     #: Which vertices belong to the object, where the file also holds its background.
     foreground: np.ndarray | None = None
+    #: The format's up axis, or z where it has none.
+    up: str = "z"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +57,15 @@ class Frame:
 
     def apply(self, vertices: np.ndarray) -> Tensor:
         points = to_z_up((self.pick(vertices) - self.centre) / self.scale, self.up)
+        if np.isfinite(points).all() and np.abs(points).max() > np.finfo(np.float32).max:
+            raise WarpcertError("its coordinates are too large for float32 unless they are normalised")
         return checked_points(np.ascontiguousarray(points, dtype=np.float32))
 
     def scan_length(self, radius: float, per_point: bool) -> float:
         """A radius in the scan's units. Noise on a row that several chosen points use counts that many times."""
-        uses = (
-            np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
-            if per_point
-            else [1]
-        )
+        if not per_point:
+            return radius * self.scale
+        uses = np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
         return radius * self.scale / max(1.0, float(np.sqrt(np.max(uses))))
 
     def to_json(self) -> dict[str, Any]:
@@ -132,16 +137,18 @@ def as_cloud(cloud: Any) -> Cloud:
 
 
 def fit_cloud(
-    scan: Scan, name: str, points: int | None, up: str, normalization: str, seed: int = 0, in_order: bool = False
+    scan: Scan, name: str, points: int | None, up: str | None, normalization: str, seed: int = 0, in_order: bool = False
 ) -> Cloud:
     """Choose the points and fit the frame. `in_order` says that the scan's first rows are already a good sample."""
-    vertices = scan.vertices
+    vertices, up = scan.vertices, checked_axis(up or scan.up)
     if points is not None:
         require_between("points", points, 1, MAX_POINTS)
     finite = np.isfinite(vertices[:, 0]) & np.isfinite(vertices[:, 1]) & np.isfinite(vertices[:, 2])
     rows = np.flatnonzero(finite if scan.foreground is None else finite & scan.foreground)
     if not len(rows):
         raise WarpcertError("it has no finite points" if len(vertices) else "it has no points")
+    if vertices.dtype.itemsize >= 8 and _reach(vertices) > _MAX_COORDINATE:
+        raise WarpcertError(f"it has coordinates beyond {_MAX_COORDINATE:g}")
     weights = None
     if scan.faces is not None:
         chosen, weights = _sample_surface(vertices, scan.faces, points or DEFAULT_POINTS, up, seed)
@@ -165,7 +172,19 @@ def _centre_and_scale(points: np.ndarray, normalization: str) -> tuple[np.ndarra
     if order is None:
         return np.zeros(3), 1.0
     centre = points.mean(0)
-    return centre, float(np.linalg.norm(points - centre, order, axis=1).max())
+    offsets = points - centre
+    unit = unit_of(offsets)
+    return centre, unit * float(np.linalg.norm(offsets / unit, order, axis=1).max())
+
+
+def _reach(values: np.ndarray) -> float:
+    finite = np.isfinite(values)
+    return max(float(values.max(where=finite, initial=0)), -float(values.min(where=finite, initial=0)))
+
+
+def unit_of(values: np.ndarray) -> float:
+    """A power of two near the largest value. Dividing by it rounds nothing, and keeps squares within range."""
+    return math.ldexp(0.5, math.frexp(_reach(values))[1])
 
 
 def _spread_out(vertices: np.ndarray, count: int, up: str) -> np.ndarray:
@@ -178,7 +197,8 @@ def _sample_surface(
     vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
-    a, b, c = (vertices[faces[:, corner]] for corner in range(3))
+    unit = unit_of(vertices)
+    a, b, c = (vertices[faces[:, corner]] / unit for corner in range(3))
     areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
     if not areas.sum() > 0:
         raise WarpcertError("its faces have no area")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpcert.data.cache import cache_folder, sha256_of
-from warpcert.data.files import MAX_BYTES, blame
+from warpcert.data.files import blame
+from warpcert.data.limits import MAX_BYTES
 from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.progress import Progress
 
@@ -72,9 +73,8 @@ def unpack(archive: Path) -> Path:
                     raise WarpcertError(f"the archive has a path outside its folder: {member}")
             if sum(member.file_size for member in contents.infolist()) > 4 * MAX_BYTES:
                 raise WarpcertError(f"it unpacks to over the limit of {4 * MAX_BYTES // 2**30} GiB")
-            folder.parent.mkdir(parents=True, exist_ok=True)
             # The folder appears whole or not at all, even when several jobs unpack at once.
-            partial = Path(tempfile.mkdtemp(dir=folder.parent))
+            partial = _new_folder_in(folder.parent)
             try:
                 contents.extractall(partial)
                 partial.chmod(0o755)
@@ -85,3 +85,11 @@ def unpack(archive: Path) -> Path:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def _new_folder_in(parent: Path) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=parent))
+    except OSError as error:
+        raise WarpcertError(f"cannot unpack it into {parent}; set WARPCERT_CACHE to a writable folder") from error

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN, read_lines
+from warpcert.data.columns import Columns
 from warpcert.data.download import DOWNLOADS, fetch, unpack
-from warpcert.data.files import ARRAY_SUFFIXES, blame, coordinates, find_array, open_arrays, points_array
+from warpcert.data.files import blame
+from warpcert.data.formats.arrays import ARRAY_SUFFIXES, find_array, open_arrays, points_array
 from warpcert.errors import WarpcertError, look_up
 
 SPLITS = ("train", "test", "val")
 #: Files that come with clouds and are not clouds. Any other file in a dataset's folder must be readable.
 _COMPANION = re.compile(
-    r"[._].*|.*\.(mtl|png|jpe?g|md|json|xml|ya?ml|toml|pdf|db|ini)|(readme|licen[cs]e|notice)(\..*)?|shape_names\.txt",
+    r"(\.|~\$).*|__MACOSX|__pycache__|.*\.(mtl|png|jpe?g|md|json|xml|ya?ml|toml|pdf|db|ini)"
+    r"|(readme|licen[cs]e|notice)(\.(txt|rst|html?|rtf|docx?))?|shape_names\.txt",
     re.I,
 )
 _SCANOBJECTNN_FILES = {
@@ -40,13 +43,15 @@ class Source:
     layout: str
     entries: Sequence[Entry]
     classes: tuple[str, ...] | None = None
-    up: str = "z"
+    #: None: each file's own.
+    up: str | None = None
     normalization: str = "sphere"
     #: The clouds are normalised as stored. None: look at them.
     normalized: bool | None = False
     #: A cloud's first k points are its k-point version. None: look at them.
     in_order: bool | None = False
     with_background: bool = False
+    columns: Columns = None
 
 
 def open_source(location: str | Path, split: str, variant: str | None) -> Source:
@@ -69,11 +74,7 @@ def open_source(location: str | Path, split: str, variant: str | None) -> Source
             for layout in LAYOUTS:
                 if source := layout(folder, split, variant and variant.lower()):
                     return source
-        if (
-            wrapped
-            and inside[0].name.lower() not in SPLITS
-            and any(child.is_dir() and child.name.lower() not in SPLITS for child in _children(inside[0]))
-        ):
+        if wrapped and _is_class_folder(inside[0]) and any(map(_is_class_folder, _children(inside[0]))):
             path = inside[0]
         return _class_folders(path, split)
 
@@ -93,7 +94,7 @@ def array_source(clouds: Any, labels: Any = None, names: Sequence[str] | None = 
         numbers = labels.ravel().astype(np.int64).tolist()
     if names is None or len(names) != len(clouds):
         names = [str(position) for position in range(len(clouds))]
-    entries = [Entry(name, label, coordinates(cloud)) for name, label, cloud in zip(names, numbers, clouds)]
+    entries = [Entry(name, label, cloud) for name, label, cloud in zip(names, numbers, clouds)]
     return Source("arrays", entries, classes, normalized=None, in_order=None)
 
 
@@ -102,7 +103,8 @@ def _texts(array: Any) -> list[str]:
 
 
 def _array_files(paths: Sequence[Path]) -> Source:
-    clouds, labels, names = list[np.ndarray](), [], []
+    clouds: list[np.ndarray] = []
+    labels, names = [], []
     for path in paths:
         with blame(path), open_arrays(path) as arrays:
             points = points_array(arrays)
@@ -117,7 +119,10 @@ def _array_files(paths: Sequence[Path]) -> Source:
             classes = None if stored_classes is None else tuple(_texts(stored_classes))
     source = array_source(clouds, np.concatenate(labels) if labels else None, names)
     listed = paths[0].with_name("shape_names.txt")
-    source = replace(source, classes=source.classes or classes or (read_lines(listed) if listed.is_file() else None))
+    classes = source.classes or classes
+    if not classes and listed.is_file():
+        classes = read_lines(listed)
+    source = replace(source, classes=classes)
     if paths[0].name.startswith("ply_data_"):
         known = MODELNET10 if "modelnet10" in paths[0].parent.name.lower() else MODELNET40
         return Source(
@@ -155,7 +160,7 @@ def _modelnet_resampled(folder: Path, split: str, variant: str | None) -> Source
     classes = read_lines(folder / f"{subset}_shape_names.txt")
     shapes = {name: name.rpartition("_")[0] for name in read_lines(folder / f"{subset}_{split}.txt")}
     entries = [Entry(name, classes.index(shape), folder / shape / f"{name}.txt") for name, shape in shapes.items()]
-    return Source("ModelNet, resampled", entries, classes, "y", in_order=True)
+    return Source("ModelNet, resampled", entries, classes, "y", in_order=True, columns=("1", "2", "3"))
 
 
 def _scanobjectnn_hdf5(folder: Path, split: str, variant: str | None) -> Source | None:
@@ -192,6 +197,10 @@ def _scanobjectnn_raw(folder: Path, split: str, variant: str | None) -> Source |
 def _children(folder: Path) -> list[Path]:
     children = [path for path in folder.iterdir() if not _COMPANION.fullmatch(path.name)]
     return sorted(children, key=lambda path: (path.name.casefold(), path.name))
+
+
+def _is_class_folder(path: Path) -> bool:
+    return path.is_dir() and path.name.lower() not in SPLITS
 
 
 def _files_below(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """`load_cloud` and `load_dataset`."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,9 +13,11 @@ import torch
 
 from warpcert.data.axes import checked_axis
 from warpcert.data.cache import cached_sample
-from warpcert.data.cloud import DEFAULT_POINTS, MAX_POINTS, Cloud, Frame, Scan, checked_points, fit_cloud
+from warpcert.data.cloud import DEFAULT_POINTS, MAX_POINTS, Cloud, Frame, Scan, fit_cloud, unit_of
+from warpcert.data.columns import Columns, GivenColumns, checked_columns
 from warpcert.data.dataset import Dataset
 from warpcert.data.files import blame, read_scan
+from warpcert.data.formats.arrays import coordinates, to_numpy
 from warpcert.data.layouts import Entry, Source, array_source, open_source
 from warpcert.errors import WarpcertError, require_between
 from warpcert.progress import Progress
@@ -23,24 +26,35 @@ _MAX_DATASET_POINTS = 500_000_000
 
 
 def load_cloud(
-    path: str | os.PathLike[str],
+    path: Any,
     points: int | None = None,
     *,
-    up: str = "z",
+    up: str | None = None,
+    columns: GivenColumns = None,
     normalize: bool = True,
     seed: int = 0,
     frame: Frame | None = None,
 ) -> Cloud:
-    """Read one cloud or mesh. Without `points`, a cloud keeps all its points and a mesh gives 1024.
+    """Read one cloud or mesh.
 
-    With a certificate's `frame`, nothing is fitted: the same rows are taken, moved and scaled as they were then.
+    Args:
+        path: A file, or an array, tensor or data frame with a point to a row.
+        points: How many points to take. Without it, a cloud keeps all its points and a mesh gives 1024.
+        up: The axis that points up: x, y, z, -x, -y or -z. Without it, y for a GLB file and otherwise z.
+        columns: Which columns of a table or an array are x, y and z: three names, or positions from 1, as a sequence
+            or joined by commas. For a `.bin` file, a name for each of its columns, such as "x,y,z,intensity,ring".
+        normalize: Whether to centre the points and scale them to the unit sphere.
+        seed: Seeds the sampling of a mesh, and the thinning of a very large cloud.
+        frame: A certificate's frame. Nothing is then fitted: the same rows are taken, moved and scaled as they were.
     """
-    path = Path(path)
-    scan = read_scan(path)
-    with blame(path):
+    content = Path(path) if _is_path(path) else path
+    name = content.name if isinstance(content, Path) else ""
+    chosen = checked_columns(columns)
+    with blame(content if isinstance(content, Path) else "the array"):
+        scan = _scan(content, chosen)
         if frame is not None:
-            return Cloud(frame.apply(scan.vertices), frame, path.name)
-        return fit_cloud(scan, path.name, points, checked_axis(up), "sphere" if normalize else "none", seed)
+            return Cloud(frame.apply(scan.vertices), frame, name)
+        return fit_cloud(scan, name, points, up, "sphere" if normalize else "none", seed)
 
 
 def load_dataset(
@@ -51,27 +65,38 @@ def load_dataset(
     limit: int | None = None,
     stratified: bool = False,
     up: str | None = None,
+    columns: GivenColumns = None,
     normalize: bool = True,
     variant: str | None = None,
     seed: int = 0,
 ) -> Dataset:
     """Read a dataset whole, so that a bad file shows before any long work.
 
-    `source` is a path, a dataset's name, a list of those, an array of clouds, a pair `(clouds, labels)`, or a PyTorch
-    dataset. `limit` takes the first objects, or with `stratified` a seeded sample in the classes' proportions.
+    Args:
+        source: A path, a dataset's name, a list of those, an array of clouds, a pair `(clouds, labels)`, or a PyTorch
+            dataset.
+        split: Which part to read, where the source has several: train, test or val.
+        points: Points to a cloud. Without it, arrays keep their size and files give 1024, or fewer for one small cloud.
+        limit: Take only the first so many objects.
+        stratified: Make `limit` a seeded sample in the classes' proportions.
+        up: The axis that points up: x, y, z, -x, -y or -z. Without it, the dataset's or the format's own, or else z.
+        columns: Which columns are x, y and z, as in `load_cloud`.
+        normalize: Whether to centre and scale each cloud, unless the dataset has done so.
+        variant: Which of a dataset's versions to read, such as modelnet10 or obj_bg.
+        seed: Seeds the stratified sample, the sampling of meshes, and the thinning of very large clouds.
     """
     require_between("seed", seed, 0, 2**63)
-    parts = _sources(source, split.lower(), variant)
+    parts = _sources(source, split, variant, columns)
     everything = [(part, entry) for part in parts for entry in part.entries]
     if not everything:
         raise WarpcertError(f"{_name(source)} has no clouds")
     if len({(part.classes, entry.label is None) for part, entry in everything}) > 1:
         raise WarpcertError("these inputs do not have the same classes; give them one at a time")
     labels, classes = [entry.label for _, entry in everything], parts[0].classes
-    if classes and (highest := max(label or 0 for label in labels)) >= len(classes):
-        raise WarpcertError(f"{_name(source)} has a label {highest}, but names only {len(classes)} classes")
+    if classes:
+        _check_labels([label for label in labels if label is not None], len(classes), _name(source))
     indices = choose_objects(labels, limit, stratified, seed)
-    points = _natural_size(everything[0][1], len(everything)) if points is None else points
+    points = _natural_size(*everything[0], len(everything)) if points is None else points
     require_between("points", points, 1, MAX_POINTS)
     require_between("objects × points", len(indices) * points, 1, _MAX_DATASET_POINTS)
     settled = {id(part): _settled(part, points, up, normalize) for part in parts}
@@ -83,9 +108,21 @@ def load_dataset(
                 clouds.append(_load(entry, settled[id(part)], points, seed, cached=len(part.entries) > 1))
             progress.advance()
     normalization = parts[0].normalization if normalize else "none"
-    return Dataset(
-        clouds, [labels[index] for index in indices], indices, classes, normalization, _name(source), parts[0].layout
-    )
+    chosen_labels = [labels[index] for index in indices]
+    return Dataset(clouds, chosen_labels, indices, classes, normalization, _name(source), parts[0].layout)
+
+
+def _scan(content: Any, columns: Columns) -> Scan:
+    if isinstance(content, Path):
+        return read_scan(content, columns=columns)
+    return Scan(coordinates(content, columns))
+
+
+def _check_labels(labels: Sequence[int], classes: int, name: str) -> None:
+    if labels and max(labels) >= classes:
+        counts_from_one = min(labels) >= 1 and max(labels) == classes
+        hint = "; its labels seem to count from 1, and must count from 0" if counts_from_one else ""
+        raise WarpcertError(f"{name} has a label {max(labels)}, but names only {classes} classes{hint}")
 
 
 def _is_path(source: Any) -> bool:
@@ -100,28 +137,41 @@ def _name(source: Any) -> str:
     return "data"
 
 
-def _sources(source: Any, split: str, variant: str | None) -> list[Source]:
+def _sources(source: Any, split: str, variant: str | None, columns: GivenColumns) -> list[Source]:
+    chosen = checked_columns(columns)
     if _is_path(source):
-        return [open_source(source, split, variant)]
-    if isinstance(source, list | tuple) and all(map(_is_path, source)):
-        return [open_source(path, split, variant) for path in source]
-    with blame("the dataset"):
-        if isinstance(source, tuple) and len(source) == 2 and np.ndim(source[0][0]) == 2:
-            return [array_source([_numpy(cloud) for cloud in source[0]], _numpy(source[1]))]
-        iterable = isinstance(source, torch.utils.data.IterableDataset)
-        items = list(source) if iterable else [source[position] for position in range(len(source))]
-        if items and hasattr(items[0], "pos"):  # PyTorch Geometric's Data
-            items = [(item.pos, item.y) for item in items]
-        if not items or np.ndim(items[0][0]) < 2:
-            return [array_source([_numpy(item) for item in items])]
-        labels = [_numpy(item[-1]).item() for item in items]
-        part = array_source([_numpy(item[0]) for item in items], None if labels[0] is None else labels)
-        names = getattr(source, "classes", None)
-        return [replace(part, classes=tuple(map(str, names))) if isinstance(names, list | tuple) else part]
+        parts = [open_source(source, split.lower(), variant)]
+    elif isinstance(source, list | tuple) and all(map(_is_path, source)):
+        parts = [open_source(path, split.lower(), variant) for path in source]
+    else:
+        with blame("the dataset"):
+            parts = [_memory_source(source)]
+    with blame(_name(source)):
+        return [_with_columns(part, chosen or part.columns) for part in parts]
 
 
-def _numpy(array: Any) -> np.ndarray:
-    return np.asarray(array.detach().cpu() if isinstance(array, torch.Tensor) else array)
+def _with_columns(source: Source, columns: Columns) -> Source:
+    """Arrays are cut down to x, y and z now, and files when they are read."""
+    entries = [
+        entry if isinstance(entry.content, Path) else entry._replace(content=coordinates(entry.content, columns))
+        for entry in source.entries
+    ]
+    return replace(source, entries=entries, columns=columns)
+
+
+def _memory_source(source: Any) -> Source:
+    if isinstance(source, tuple) and len(source) == 2 and np.ndim(source[0][0]) == 2:
+        return array_source([to_numpy(cloud) for cloud in source[0]], to_numpy(source[1]))
+    iterable = isinstance(source, torch.utils.data.IterableDataset)
+    items = list(source) if iterable else [source[position] for position in range(len(source))]
+    if items and hasattr(items[0], "pos"):  # PyTorch Geometric's Data
+        items = [(item.pos, item.y) for item in items]
+    if not items or np.ndim(items[0][0]) < 2:
+        return array_source([to_numpy(item) for item in items])
+    labels = [to_numpy(item[-1]).item() for item in items]
+    part = array_source([to_numpy(item[0]) for item in items], None if labels[0] is None else labels)
+    names = getattr(source, "classes", None)
+    return replace(part, classes=tuple(map(str, names))) if isinstance(names, list | tuple) else part
 
 
 def choose_objects(labels: Sequence[int | None], limit: int | None, stratified: bool, seed: int) -> list[int]:
@@ -130,18 +180,19 @@ def choose_objects(labels: Sequence[int | None], limit: int | None, stratified: 
     if not stratified:
         return list(range(len(labels)))[:limit]
     # Each class's objects are spaced evenly over (0, 1), so any prefix has the classes in proportion.
-    sizes, seen, rank = Counter(labels), Counter[int | None](), {}
+    sizes, rank = Counter(labels), {}
+    seen: Counter[int | None] = Counter()
     for index in np.random.default_rng(seed).permutation(len(labels)).tolist():
         rank[index] = (seen[labels[index]] + 0.5) / sizes[labels[index]]
         seen[labels[index]] += 1
     return sorted(sorted(rank, key=rank.__getitem__)[:limit])
 
 
-def _natural_size(first: Entry, objects: int) -> int:
+def _natural_size(source: Source, first: Entry, objects: int) -> int:
     """Arrays, and a small cloud on its own, keep their size."""
     if isinstance(first.content, np.ndarray):
         return max(1, len(first.content))
-    if objects == 1 and (scan := read_scan(first.content)).faces is None:
+    if objects == 1 and (scan := read_scan(first.content, columns=source.columns)).faces is None:
         return max(1, min(len(scan.vertices), DEFAULT_POINTS))
     return DEFAULT_POINTS
 
@@ -156,42 +207,43 @@ def _settled(source: Source, points: int, up: str | None, normalize: bool) -> So
     if in_order is None:
         in_order = bool(sample) and all(_is_spread_out(cloud, points) for cloud in sample)
     normalization = source.normalization if normalize and not normalized else "none"
-    return replace(source, up=checked_axis(up or source.up), normalization=normalization, in_order=in_order)
+    return replace(source, up=checked_axis(up) if up else source.up, normalization=normalization, in_order=in_order)
 
 
 def _is_normalized(cloud: np.ndarray) -> bool:
     """Loose enough for the first few points of a normalised cloud, whose centroid has drifted."""
-    return bool(
-        np.linalg.norm(cloud.mean(0)) < 0.02 + 2 / len(cloud) ** 0.5
-        and 0.85 < np.linalg.norm(cloud, axis=1).max() < 1.01
-    )
+    if np.abs(cloud).max() >= 1.01:
+        return False
+    is_centred = np.linalg.norm(cloud.mean(0)) < 0.02 + 2 / len(cloud) ** 0.5
+    return bool(is_centred and 0.85 < np.linalg.norm(cloud, axis=1).max() < 1.01)
 
 
 def _is_spread_out(cloud: np.ndarray, count: int) -> bool:
     """In farthest-point order, no later point is farther from the first `count` than those are from each other."""
     if count >= len(cloud):
         return True
-    count, tensor = min(count, 2048), torch.from_numpy(cloud - cloud[0])
-    spacing = torch.cdist(tensor[:count], tensor[:count]).fill_diagonal_(torch.inf).amin(1).median()
-    return bool(torch.cdist(tensor[count :: -(-len(cloud) // 4096)], tensor[:count]).amin(1).max() <= 1.25 * spacing)
+    count, stride = min(count, 2048), math.ceil(len(cloud) / 4096)
+    local = torch.from_numpy((cloud - cloud[0]) / unit_of(cloud))
+    first, later = local[:count], local[count::stride]
+    spacing = torch.cdist(first, first).fill_diagonal_(torch.inf).amin(1).median()
+    return bool(torch.cdist(later, first).amin(1).max() <= 1.25 * spacing)
 
 
 def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) -> Cloud:
     settings = (points, source.up, source.normalization, seed, bool(source.in_order))
     if isinstance(entry.content, np.ndarray):
-        checked_points(entry.content)
+        if not np.isfinite(entry.content).all():
+            raise WarpcertError("the cloud has NaN or infinite coordinates")
         return fit_cloud(Scan(entry.content), entry.name, *settings)
     file = entry.content
 
     def sample() -> Cloud:
-        scan = read_scan(file)
+        scan = read_scan(file, columns=source.columns)
         return fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
 
-    return (
-        cached_sample(file, entry.name, (settings, source.with_background), sample)
-        if cached and file.is_file()
-        else sample()
-    )
+    if cached and file.is_file():
+        return cached_sample(file, entry.name, (settings, source.with_background, source.columns), sample)
+    return sample()
 
 
 def load_in_frames(
@@ -200,20 +252,19 @@ def load_in_frames(
     split: str = "test",
     variant: str | None = None,
     limit: int | None = None,
+    *,
+    columns: GivenColumns = None,
 ) -> Dataset:
     """Read objects into the frames of their certificates, found by name. Nothing is fitted."""
-    parts = _sources(source, split.lower(), variant)
-    entries, clouds = [entry for part in parts for entry in part.entries][:limit], []
-    for entry in entries:
-        frame, content = frame_for(entry.name), entry.content
-        with blame(content if isinstance(content, Path) else entry.name):
-            clouds.append(
-                Cloud(
-                    frame.apply(read_scan(content).vertices if isinstance(content, Path) else content),
-                    frame,
-                    entry.name,
-                )
-            )
-    if not clouds:
+    parts = _sources(source, split, variant, columns)
+    everything = [(part, entry) for part in parts for entry in part.entries][:limit]
+    if not everything:
         raise WarpcertError(f"{_name(source)} has no clouds")
-    return Dataset(clouds, [entry.label for entry in entries], range(len(clouds)), parts[0].classes, name=_name(source))
+    clouds = []
+    for part, (name, _, content) in everything:
+        frame = frame_for(name)
+        with blame(content if isinstance(content, Path) else name):
+            vertices = read_scan(content, columns=part.columns).vertices if isinstance(content, Path) else content
+            clouds.append(Cloud(frame.apply(vertices), frame, name))
+    labels = [entry.label for _, entry in everything]
+    return Dataset(clouds, labels, range(len(clouds)), parts[0].classes, name=_name(source))

@@ -1,0 +1,36 @@
+"""OFF, with or without colours and normals. ModelNet's files may have the counts fused to the keyword."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from warpcert.data.cloud import Scan
+from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
+from warpcert.data.limits import check_claim, check_nothing_left
+from warpcert.errors import WarpcertError
+
+_HEADER = re.compile(r"\s*(?:ST)?C?N?C?OFF\s*(\d+)\s+(\d+).*")
+
+
+def read_off(path: Path) -> Scan:
+    text = re.sub("#.*", "", path.read_text(encoding="utf-8-sig", errors="replace"))
+    header = _HEADER.match(text)
+    if header is None:
+        raise WarpcertError("it does not start with OFF and its counts")
+    vertex_count, face_count = int(header[1]), int(header[2])
+    lines = [line for line in text[header.end() :].split("\n") if line.strip()]
+    check_claim(vertex_count, len(lines))
+    check_claim(face_count, len(lines) - vertex_count)
+    check_nothing_left("".join(lines[vertex_count + face_count :]))
+    vertices = np.loadtxt(lines[:vertex_count], usecols=(0, 1, 2), ndmin=2)
+    faces = [_corners(line) for line in lines[vertex_count:]]
+    return mesh_scan(vertices, triangulate(vertices, Polygons.from_lists(faces)))
+
+
+def _corners(line: str) -> list[int]:
+    """A colour may follow them."""
+    size, *values = line.split()
+    if len(values) < int(size):
+        raise WarpcertError(f"the face {line[:60]!r} is cut short")
+    return [int(value) for value in values[: int(size)]]
