@@ -130,19 +130,24 @@ def check_unnamed(points: np.ndarray, first_row: Sequence[object], width: int, m
     check_orientation(len(points), width)
     spread = points[:: len(points) // 4096 + 1].astype(np.float64)
     spread = spread[np.isfinite(spread).all(1)]
-    if len(spread) > 1 and (_is_counter(spread) or (may_be_shifted and _could_be_label(spread, len(points)))):
+    if len(spread) > 1 and (_is_counter(spread, len(points)) or (may_be_shifted and _could_be_label(spread))):
         raise WarpcertError(f"its first column looks like an id or a time: {listed(first_row)}; {HOW_TO_CHOOSE}")
 
 
-def _is_counter(points: np.ndarray) -> bool:
+def _is_counter(points: np.ndarray, count: int) -> bool:
+    """Whether the first column is a clock, or numbers the `count` rows, in any order."""
     first, others = points[:, 0], points[:, 1:]
     if first.min() > _CLOCK_TIME and first.min() > 100 * np.abs(others).max():
         return True
+    if len(first) < 5:
+        return False
     steps = np.diff(first)
-    return len(first) > 4 and steps.min() > 0 and (are_whole(first) or np.ptp(steps) < 1e-3 * steps.min())
+    if not are_whole(first):
+        return np.ptp(steps) < 1e-3 * steps.min()
+    return steps.min() > 0 or (len(np.unique(first)) == len(first) and np.ptp(first) < 2 * count)
 
 
-def _could_be_label(points: np.ndarray, count: int) -> bool:
+def _could_be_label(points: np.ndarray) -> bool:
     """Whether the first column is in order, or is numbered unlike the two after it."""
     first, others = points[:, 0], points[:, 1:]
     steps, distinct = np.diff(first), len(np.unique(first))
@@ -150,5 +155,4 @@ def _could_be_label(points: np.ndarray, count: int) -> bool:
         return True
     if np.mean(steps > 0) > 0.9 and distinct > len(first) / 2:  # Times start again with each sweep.
         return True
-    is_shuffled_id = distinct == len(first) and np.ptp(first) < 2 * count
-    return are_whole(first) and (is_shuffled_id or not are_whole(others))
+    return are_whole(first) and not are_whole(others)

@@ -36,6 +36,8 @@ XYZ_FIRST_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
 
 _RASTER = re.compile(r"\s*(ncols|nrows|rows:|cols:|dsaa)(\s+\d+)?\s*", re.IGNORECASE)
 _HEADER_LEAD = re.compile(r"^[#/% ]*((columns|fields|format) *:\s*)?", re.IGNORECASE)
+#: A comment with a word for each column is a header, unless it reads as a remark.
+_PROSE = re.compile(r":|\s(a|the|by|from|of|with|in|for|to|at|on|is|are|points|cloud|scan|data|file)\s", re.IGNORECASE)
 #: What R, MATLAB and Excel call columns that were given no names.
 _DEFAULT_NAME = re.compile(r"(V|Var|Column ?)\d+")
 
@@ -60,6 +62,15 @@ class Layout:
     def trailing_numbers(self) -> int:
         return self.numbers_after(self.first_row)
 
+    @cached_property
+    def row_type(self) -> np.dtype:
+        """Between spaces, the numbers after the coordinates are read too: text there shows that one is missing."""
+        numbers, after = set(self.columns), max(self.columns) + 1
+        if self.separator is None:
+            numbers.update(range(after, after + self.trailing_numbers))
+        width = max(len(self.first_row), after)
+        return np.dtype([(str(column), "f8" if column in numbers else "U1") for column in range(width)])
+
 
 def find_layout(head: Sequence[Line], suffix: str, columns: Columns) -> Layout:
     separator, start, rows = _divide(head)
@@ -68,7 +79,7 @@ def find_layout(head: Sequence[Line], suffix: str, columns: Columns) -> Layout:
     for line in preamble[preamble.index(header) + 1 :] if header else preamble:
         _check_not_a_row(line, separator, width)
     names = _names(header, separator) if header else []
-    aligned = _aligned(names, rows) if names else []
+    aligned = _aligned(names, rows, separator) if names else []
     if columns in (None, XYZ) and (not names or _are_default(aligned)):
         # A column without even a default name holds the row names.
         return _unnamed_layout(separator, head[start], rows, suffix, has_row_names=aligned[:1] == [""])
@@ -137,8 +148,11 @@ def _find_header(preamble: Sequence[Line], separator: str | None, width: int) ->
             return line
     for line in reversed(preamble):
         cells = [cell for cell in split(line.text, separator) if cell]
-        is_prose = line.is_comment and (separator is None or len(cells) != width)
-        if len(cells) >= 3 and not is_prose and (not count_numbers(cells) or _counts_from_zero(cells)):
+        if line.is_comment:
+            cells = _names(line, separator)
+            if len(cells) != width or _PROSE.search(line.text):
+                continue
+        if len(cells) >= 3 and (not count_numbers(cells) or _counts_from_zero(cells)):
             return line
     return None
 
@@ -152,19 +166,32 @@ def _check_not_a_row(line: Line, separator: str | None, width: int) -> None:
         raise line.error("lacks a number for x, y or z; if it is a title, start it with #")
 
 
-def _aligned(names: list[str], rows: list[list[str]]) -> list[str]:
+def _aligned(names: list[str], rows: list[list[str]], separator: str | None) -> list[str]:
     """The names, each at its column's position; none where that is not certain."""
-    if any(len(names) == len(row) for row in rows):
+    if any(_fits(names, row, separator) for row in rows):
         return names
-    width = len(rows[0])
     while names and not names[-1]:
         names = names[:-1]
-    if all(len(row) >= len(names) and not any(row[len(names) :]) for row in rows):  # Separators end the rows.
+    if all(len(row) > len(names) and not any(row[len(names) :]) for row in rows):  # Separators end the rows.
         return names
-    if len(names) > width:  # Later names may have spaces in them, as in CloudCompare's `//X Y Z Scalar field`.
-        return names[:3] if {name.lower() for name in names[:3]} == set(XYZ) else []
+    if len(names) >= len(rows[0]):  # Later names may have spaces in them, as in CloudCompare's `//X Y Z Scalar field`.
+        is_xyz_first = {name.lower() for name in names[:3]} == set(XYZ)
+        return names[:3] if is_xyz_first else []
     are_row_names = all(row[0] == str(number) or not is_numeric(row[0]) for number, row in enumerate(rows, 1))
-    return ["", *names] if len(names) == width - 1 and are_row_names else []  # R leaves them out of its header.
+    with_row_names = ["", *names]  # R leaves them out of its header.
+    return with_row_names if are_row_names and _fits(with_row_names, rows[0], separator) else []
+
+
+def _fits(names: list[str], row: list[str], separator: str | None) -> bool:
+    """Between spaces, a name of two words and a text of two words could cancel out and hide a shift."""
+    if separator is not None:
+        return len(names) == len(row) or (len(names) == len(row) + 1 and not names[-1])
+    kinds = "".join("n" if is_numeric(cell) else "t" for cell in row)
+    if kinds.count("n") == 3 and len(names) == len(row):  # A shift would put text in a coordinate.
+        return True
+    kinds = re.sub("t+$", "t", kinds)
+    has_date_and_time = "date" in map(str.lower, names)
+    return len(names) == len(kinds) and ("tt" not in kinds or has_date_and_time)
 
 
 def _unnamed_layout(

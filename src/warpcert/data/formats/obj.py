@@ -1,6 +1,8 @@
 """Wavefront OBJ. Only vertices and faces are read, so no material file is opened."""
 
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,30 +11,43 @@ from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.errors import WarpcertError
 
 
+class _Faces(NamedTuple):
+    lines: list[str]
+    sizes: list[int]
+    vertices_before: list[int]
+
+
 def read_obj(path: Path) -> Scan:
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\\\n", " ")
-    coordinates: list[float] = []
-    materials: list[list[list[int]]] = [[]]
-    for line in text.split("\n"):
-        keyword, *values = line.partition("#")[0].split() or [""]
+    vertex_lines: list[str] = []
+    materials = [_Faces([], [], [])]
+    for line in re.sub("#.*", "", text).replace("\t", " ").split("\n"):
+        keyword, _, values = line.lstrip().partition(" ")
         if keyword == "v":
-            if len(values) < 3:
+            if len(values.split()) < 3:
                 raise WarpcertError(f"the vertex {line[:60]!r} lacks a value")
-            coordinates += map(float, values[:3])
+            vertex_lines.append(values)
         elif keyword == "f":
-            if len(values) < 3:
-                raise WarpcertError(f"the face {line[:60]!r} has fewer than three corners")
-            numbers = [int(value.partition("/")[0]) for value in values]
-            # A negative number counts back from the latest vertex.
-            materials[-1].append([number - 1 if number >= 0 else len(coordinates) // 3 + number for number in numbers])
+            materials[-1].lines.append(values)
+            materials[-1].sizes.append(len(values.split()))
+            materials[-1].vertices_before.append(len(vertex_lines))
         elif keyword == "usemtl":
-            materials.append([])
+            materials.append(_Faces([], [], []))
         elif keyword == "surf":
             raise WarpcertError("it has free-form surfaces; export it as a polygon mesh")
-    vertices = np.array(coordinates).reshape(-1, 3)
+    vertices = np.loadtxt(vertex_lines, usecols=(0, 1, 2), ndmin=2)
     # A seed's sample depends on the triangles' order, which is trimesh's: the last material first.
-    triangles = [
-        triangulate(vertices, Polygons.from_lists(faces), in_file_order=len(set(map(len, faces))) > 1)
-        for faces in reversed(materials)
-    ]
-    return mesh_scan(vertices, np.concatenate(triangles))
+    return mesh_scan(vertices, np.concatenate([_triangles(vertices, faces) for faces in reversed(materials)]))
+
+
+def _triangles(vertices: np.ndarray, faces: _Faces) -> np.ndarray:
+    sizes = np.array(faces.sizes, np.int64)
+    if (sizes < 3).any():
+        raise WarpcertError(f"the face {faces.lines[sizes.argmin()][:60]!r} has fewer than three corners")
+    # Texture and normal numbers follow a slash.
+    numbers = np.array(re.sub(r"/\S*", "", " ".join(faces.lines)).split(), np.int64)
+    if len(numbers) != sizes.sum():
+        raise WarpcertError("a face has a corner without a vertex")
+    # A negative number counts back from the latest vertex.
+    corners = np.where(numbers < 0, numbers + np.repeat(faces.vertices_before, sizes), numbers - 1)
+    return triangulate(vertices, Polygons(sizes, corners), in_file_order=len(set(faces.sizes)) > 1)

@@ -1,6 +1,7 @@
 """OFF, with or without colours and normals. ModelNet's files may have the counts fused to the keyword."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,8 @@ def read_off(path: Path) -> Scan:
     check_nothing_left("".join(lines[vertex_count + face_count :]))
     vertices = np.loadtxt(lines[:vertex_count], usecols=(0, 1, 2), ndmin=2)
     faces = [_corners(line) for line in lines[vertex_count:]]
-    return mesh_scan(vertices, triangulate(vertices, Polygons.from_lists(faces)))
+    polygons = Polygons(np.fromiter(map(len, faces), np.int64), np.fromiter(chain.from_iterable(faces), np.int64))
+    return mesh_scan(vertices, triangulate(vertices, polygons))
 
 
 def _corners(line: str) -> list[int]:

@@ -1,7 +1,6 @@
 """Turning a mesh's polygons into triangles."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,6 @@ class Polygons(NamedTuple):
     sizes: np.ndarray
     #: The vertex numbers of them all, one polygon after another.
     corners: np.ndarray
-
-    @classmethod
-    def from_lists(cls, lists: Sequence[Sequence[int]]) -> "Polygons":
-        return cls(np.fromiter(map(len, lists), np.int64), np.fromiter(chain.from_iterable(lists), np.int64))
 
 
 def mesh_scan(vertices: np.ndarray, triangles: np.ndarray) -> Scan:

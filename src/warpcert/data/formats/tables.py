@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -11,7 +10,7 @@ import numpy as np
 
 from warpcert.data.cloud import Scan
 from warpcert.data.columns import Columns, check_unnamed
-from warpcert.data.formats.cells import NUMBER, Line, filled_lines, find_decimal_mark, split, to_float
+from warpcert.data.formats.cells import COMMENT_MARKS, NUMBER, Line, filled_lines, find_decimal_mark, split, to_float
 from warpcert.data.formats.headers import Layout, find_layout
 from warpcert.data.limits import check_claim
 from warpcert.errors import WarpcertError
@@ -19,6 +18,7 @@ from warpcert.errors import WarpcertError
 _HEAD_LINES = 256
 _BLOCK_BYTES = 2**20
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|std|count):?", re.I)
+_SPECIAL_LINE = re.compile(rf'\n[ \t"]*({"|".join(COMMENT_MARKS)}|({_SUMMARY.pattern})\W)', re.I)
 
 
 def read_table(path: Path, columns: Columns) -> Scan:
@@ -28,8 +28,7 @@ def read_table(path: Path, columns: Columns) -> Scan:
         mark = find_decimal_mark(_marked_rows(file, layout), layout.separator, layout.columns)
         file.seek(0)
         points = _read_rows(file, layout, mark)
-    if len(points) > 4 and points[-1].all() and np.allclose(points[:-1].sum(0), points[-1], rtol=1e-6, atol=0):
-        raise WarpcertError("its last row is the sum of the others, not a point; delete it")
+    _check_last_row(points, is_labelled=0 not in layout.columns)
     if layout.unnamed:
         check_unnamed(points, layout.first_row, layout.unnamed, layout.unnamed > 3 and not layout.has_attributes)
     return Scan(points)
@@ -73,16 +72,20 @@ def _read_rows(file: TextIO, layout: Layout, mark: str) -> np.ndarray:
 
 
 def _plain_block(texts: list[str], layout: Layout, mark: str) -> np.ndarray | None:
-    """The points of lines that hold only numbers, read at once."""
+    """The points of lines that are all just like the first row, read at once."""
+    if 0 not in layout.columns and _SPECIAL_LINE.search("\n" + "".join(texts)):
+        return None
     if mark == ",":
         if any("." in text for text in texts):
             return None
         texts = [text.replace(",", ".") for text in texts]
-    with suppress(ValueError):
-        block = np.loadtxt(texts, delimiter=layout.separator, comments=None, ndmin=2)
-        if block.shape[1] == len(layout.first_row):
-            return block[:, layout.columns]
-    return None
+    try:
+        rows = np.loadtxt(texts, layout.row_type, comments=None, delimiter=layout.separator, quotechar='"', ndmin=1)
+    except ValueError:
+        return None
+    if len(rows) < len(texts) - texts.count("\n"):  # An unclosed quote has swallowed lines.
+        return None
+    return np.stack([rows[str(column)] for column in layout.columns], 1)
 
 
 def _point(line: Line, layout: Layout, mark: str) -> list[float]:
@@ -102,6 +105,17 @@ def _point(line: Line, layout: Layout, mark: str) -> list[float]:
     if _SUMMARY.fullmatch(cells[0]):
         raise line.error("is a summary, not a point; delete it")
     return [to_float(cell) for cell in coordinates]
+
+
+def _check_last_row(points: np.ndarray, is_labelled: bool) -> None:
+    """A summary whose label is absent or in another language. Without a label, a mean could be a shape's centre."""
+    if len(points) < 5 or not points[-1].all():
+        return
+    total, last = points[:-1].sum(0), points[-1]
+    is_sum = np.allclose(total, last, rtol=1e-6, atol=0)
+    is_mean = is_labelled and np.abs(total / (len(points) - 1) - last).max() < 1e-6 * np.ptp(points[:256], 0).max()
+    if is_sum or is_mean:
+        raise WarpcertError(f"its last row is the {'sum' if is_sum else 'mean'} of the others, not a point; delete it")
 
 
 def _check_comment(line: Line, layout: Layout) -> None:
