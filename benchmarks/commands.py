@@ -13,11 +13,14 @@ import trimesh
 import warpcert as wc
 from benchmarks.common import timed
 from benchmarks.method import PAPER_TEN
-from warpcert.certification import Procedure
+from warpcert.certification.procedure import Procedure
 from warpcert.data.shapes import everyday_meshes
-from warpcert.study.jobs import Job, Smoothings
-from warpcert.study.store import Shard, Store
-from warpcert.study.work import CertificateRow
+from warpcert.inference import Classifier
+from warpcert.runs.records import CertificateRecord, StoredObject
+from warpcert.runs.shards import Shard
+from warpcert.runs.store import Store
+from warpcert.study.jobs import Job
+from warpcert.tasks import Certify
 
 # A child's peak memory starts from its parent's, so a small process stands between this one and the command.
 _MEASURE = """import resource, subprocess, sys
@@ -80,47 +83,43 @@ def commands(inputs):
         )
 
 
+def synthetic_records(levels, labels, generator):
+    for level, smoothing in enumerate(levels):
+        votes = generator.binomial(1000, generator.beta(8, 1 + level / 4, len(labels))).tolist()
+        bounds = {count: smoothing.bounds(count, 1000 - count, 1000, 0.001) for count in set(votes)}
+        radii = {count: smoothing.radius(bound, None) for count, bound in bounds.items()}
+        for index, (label, count) in enumerate(zip(labels, votes)):
+            yield CertificateRecord(
+                object=index,
+                level=level,
+                candidate=label,
+                votes=count,
+                rival_votes=1000 - count,
+                samples=1000,
+                evaluations=1100,
+                p_lower=bounds[count].top,
+                p_rival=bounds[count].rival,
+                radius=radii[count],
+                clean_prediction=label,
+                precision="float32",
+                counts=f'{{"{label}":{count},"{(label + 1) % 40}":{1000 - count}}}',
+            )
+
+
 def write_synthetic_run(path, data, models, datasets):
     """Made-up votes in the shape of the paper's study. Returns the number of certificates."""
     network, generator = wc.load_model("pointnet"), np.random.default_rng(0)
-    jobs = [
-        Job.of(
-            f"model {model}",
-            network,
-            data.named(f"dataset {dataset}"),
-            Smoothings.of(network, name, None, "paper", Procedure()),
-        )
-        for model in range(models)
-        for dataset in range(datasets)
-        for name in PAPER_TEN
-    ]
-    with closing(Store(path, create=True)) as store:
-        store.begin(jobs, Shard())
+    tasks = [Certify.of(network.card, name, protocol="paper", procedure=Procedure()) for name in PAPER_TEN]
+    copies = [data.named(f"dataset {number}") for number in range(datasets)]
+    jobs = [Job.of(f"model {model}", network, own, task) for model in range(models) for own in copies for task in tasks]
+    classifier = Classifier(network)
+    settings = [job.settings(classifier) for job in jobs]
+    objects = dict(zip(data.indices, map(StoredObject.of, data.clouds, data.labels)))
+    with closing(Store(path)) as store:
+        store.begin(settings, Shard())
         for number, job in enumerate(jobs):
-            rows = []
-            for level, smoothing in enumerate(job.task.levels):
-                votes = generator.binomial(1000, generator.beta(8, 1 + level / 4, len(data)))
-                bounds = {count: smoothing.bounds(count, 0, 1000, 0.001) for count in set(votes.tolist())}
-                radii = {count: smoothing.radius(bound, None) for count, bound in bounds.items()}
-                for index, (label, count) in enumerate(zip(data.labels, votes.tolist())):
-                    counts = f'{{"{label}":{count},"{(label + 1) % 40}":{1000 - count}}}'
-                    rows.append(
-                        CertificateRow(
-                            index,
-                            level,
-                            label,
-                            count,
-                            1000 - count,
-                            1000,
-                            1100,
-                            *bounds[count],
-                            radii[count],
-                            label,
-                            "float32",
-                            counts,
-                        )
-                    )
-            store.add(number, job, data, sorted(rows))
+            records = sorted(synthetic_records(job.task.levels, data.labels, generator))
+            store.add(number, settings[number], objects, records)
     return sum(len(job.task.levels) for job in jobs) * len(data)
 
 

@@ -8,11 +8,12 @@ import torch
 
 import warpcert as wc
 from benchmarks.common import timed
-from warpcert.certification import Procedure, certify_clouds
+from warpcert.certification.groups import certify_clouds
+from warpcert.certification.procedure import Procedure
 from warpcert.deformations import DEFORMATIONS
-from warpcert.models import BUNDLED
-from warpcert.models.inference import Classifier
-from warpcert.smoothing import Extent
+from warpcert.checkpoints import BUNDLED
+from warpcert.inference import Classifier
+from warpcert.smoothing.regions import Extent
 from warpcert.smoothing.confidence import bounds_from_votes
 from warpcert.verification import Question, Verifier
 
@@ -55,14 +56,12 @@ def stopping(inputs):
         )
 
 
-class _Idle:
+class Idle(Classifier):
     """A classifier that costs nothing, which leaves everything else."""
 
-    def __init__(self, classifier):
-        self.device, self.capacity = classifier.device, classifier.capacity
-
-    def __call__(self, clouds):
-        return torch.zeros(len(clouds), dtype=torch.int64)
+    def __init__(self, network, device):
+        super().__init__(network, device, precision="float32")
+        self.reference.logits = lambda clouds, keys: torch.zeros(len(clouds), 40)
 
 
 def noise(inputs):
@@ -74,7 +73,7 @@ def noise(inputs):
             return list(certify_clouds(voter, [middle_smoothing(name)], Procedure(), data.clouds, data.indices))
 
         whole, rest = (
-            min(timed(partial(run, voter))[0] for _ in range(2)) for voter in (classifier, _Idle(classifier))
+            min(timed(partial(run, voter))[0] for _ in range(2)) for voter in (classifier, Idle(classifier.network, inputs.device))
         )
         yield name, f"{1000 * whole / len(data):.0f}", f"{rest / whole:.1%}"
 
@@ -86,11 +85,11 @@ def bounds(inputs):
     for name in ("rotation-x", "rotation-z", "rotation-xyz", "translation", "twisting", "tapering", "affine"):
         sweep = wc.sweep(network, data, name, device=inputs.device)
         levels, areas = [wc.smoothing_for(name, sigma) for sigma in sweep.sigmas], []
-        for two_class in (False, True):
+        for protocol in ("paper", "default"):
             radii = np.zeros(sweep.radii.shape)
             for row in sweep.jobs[0].rows.itertuples():
                 points, label = data[row.object]
-                found = bounds_from_votes(row.votes, row.rival_votes, row.samples, 0.001, two_class)
+                found = bounds_from_votes(row.votes, row.rival_votes, row.samples, 0.001, protocol)
                 radii[row.object, row.level] = levels[row.level].radius(found, Extent.of(points.numpy())) * (
                     row.candidate == label
                 )

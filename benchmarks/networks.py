@@ -8,10 +8,11 @@ import torch
 import warpcert as wc
 from benchmarks.baseline import Baseline
 from benchmarks.common import timed
-from warpcert.certification import Procedure, certify_clouds
-from warpcert.models.inference import Classifier
+from warpcert.certification.groups import certify_clouds
+from warpcert.certification.procedure import Procedure
+from warpcert.inference import Classifier
 from warpcert.ops.devices import true_float32
-from warpcert.training.loop import Trainer
+from warpcert.training.trainer import Trainer
 
 SMOOTHING = wc.smoothing_for("twisting", 0.8)
 HEAVY = ("pointnet-tnet", "pointnet2", "dgcnn", "curvenet")
@@ -50,20 +51,16 @@ def networks(inputs):
         data = inputs.data(points, objects * scale)
         classifier = Classifier(network, inputs.device, precision=precision)
         slow, fast = baseline_rate(Baseline(network), data[0][0], inputs.device), certificate_rate(classifier, data)
-        yield name, points, classifier.precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
+        yield name, points, precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
 
 
 def own_module(inputs):
     network, data = inputs.full_size("user"), inputs.data(1024, 2)
     slow = baseline_rate(network, data[0][0], inputs.device)
     yield "a module of the user's", "own loop/s", "warpcert/s", "ratio"
-    for precision in ("auto", "bfloat16"):
-        classifier = Classifier(network, inputs.device, precision=precision)
-        for stage in ("eager", "compiled"):
-            if stage == "compiled":
-                stage += f" (in {timed(lambda: classifier.try_compiling(1024))[0]:.0f} s)"  # noqa: B023
-            fast = certificate_rate(classifier, data)
-            yield f"{classifier.precision}, {stage}", f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
+    for precision in ("float32", "bfloat16"):
+        fast = certificate_rate(Classifier(network, inputs.device, precision=precision), data)
+        yield precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
 
 
 def votes(inputs):

@@ -4,10 +4,8 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
 import warpcert as wc
-from warpcert.models.inference import Classifier
+from warpcert.inference import Classifier
 
 TERMS = "Trained on ModelNet40 (Wu et al., CVPR 2015), which is for academic research only."
 
@@ -33,12 +31,12 @@ def command_for(network):
 
 
 name, trained, modelnet = sys.argv[1:]
-path = Path(wc.__file__).parent / "models" / "bundled" / f"{name}.safetensors"
+path = Path(wc.__file__).parent / "checkpoints" / "bundled" / f"{name}.safetensors"
 wc.save_model(wc.load_model(trained), path, half=True)
 # The rounded weights are the model from here on, so they are what is measured.
 network = wc.load_model(path)
 data = wc.load_dataset(modelnet, "test", network.card.points)
-correct = int((Classifier(network)(data.points).cpu() == torch.tensor(data.labels)).sum())
+correct = int((Classifier(network)(data.points) == data.labels).sum())
 facts = {"command": command_for(network), "test_accuracy": correct / len(data), "terms": TERMS}
 network.card = replace(network.card, training=network.card.training | facts)
 wc.save_model(network, path, half=True)

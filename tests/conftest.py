@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 import warpcert as wc
-from tests.helpers import json_lines
+from tests.helpers import SHARED, json_lines, needs_shared
 from warpcert import progress
 from warpcert.cli import main
 from warpcert.data.shapes import everyday_meshes, everyday_objects
@@ -17,6 +17,15 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker, and each process that it starts, has one core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With the real data at hand, a test of it that is skipped has failed."""
+    report = yield
+    if report.skipped and SHARED.is_dir() and needs_shared.mark in item.iter_markers():
+        report.outcome, report.longrepr = "failed", f"skipped, though the real data is there: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)

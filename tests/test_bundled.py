@@ -1,10 +1,9 @@
 import pytest
-import torch
 
 import warpcert as wc
 from tests.helpers import MODELNET, ROOT, needs_shared
-from warpcert.models import BUNDLED
-from warpcert.models.inference import Classifier
+from warpcert.checkpoints import BUNDLED
+from warpcert.inference import Classifier
 
 PLAIN = ["pointnet", "pointnet2", "dgcnn", "curvenet"]
 ROBUST = ["twisting", "rotation-xyz", "tapering", "affine-nt", "twisting+tapering+rotation-z"]
@@ -34,6 +33,6 @@ def test_the_manual_shows_each_card(name):
 def test_each_cards_accuracy_is_true(name):
     network = wc.load_model(name)
     data = wc.load_dataset(MODELNET, points=network.card.points)
-    accuracy = float((Classifier(network)(data.points).cpu() == torch.tensor(data.labels)).double().mean())
+    accuracy = (Classifier(network)(data.points) == data.labels).mean()
     assert accuracy == pytest.approx(network.card.training["test_accuracy"], abs=0.001)
     assert name not in PLAIN or accuracy >= 0.84

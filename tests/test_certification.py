@@ -9,10 +9,11 @@ from torch import nn
 
 import warpcert as wc
 from tests.helpers import Rule
-from warpcert.certification import Procedure, certify_clouds
-from warpcert.data import as_cloud
+from warpcert.certification.groups import certify_clouds
+from warpcert.certification.procedure import Procedure
+from warpcert.data.cloud import as_cloud
 from warpcert.deformations import DEFORMATIONS
-from warpcert.models.inference import Classifier
+from warpcert.inference import Classifier
 
 CLOUD = torch.eye(4, 3)
 SHIFT = wc.smoothing_for("translation", 1.0)
@@ -25,16 +26,6 @@ def wall(distance):
 
 def many(model, smoothings, procedure, count):
     return list(certify_clouds(Classifier(model), smoothings, procedure, [as_cloud(CLOUD)] * count, range(count)))
-
-
-class Recorder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def forward(self, clouds):
-        self.seen += [cloud.numpy().tobytes() for cloud in clouds]
-        return clouds[:, 0, :2]
 
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])
@@ -69,13 +60,16 @@ def test_clear_questions_stop_early():
 @pytest.mark.parametrize("name", [*DEFORMATIONS, "twisting+tapering"])
 def test_a_seed_gives_the_same_draws_at_any_batch_size_and_none_is_noise_free(name):
     def draws(batch_size, **options):
-        model = Recorder()
-        smoothed = wc.SmoothedClassifier(model, wc.smoothing_for(name, wc.sigma_grid(name)[3]), batch_size=batch_size)
+        smoothed = wc.SmoothedClassifier(Rule(lambda clouds: clouds[:, 0, 0] > 0), smoothing, batch_size=batch_size)
+        seen, logits = set(), smoothed.classifier.reference.logits
         smoothed.classifier.classes(4)
-        model.seen.clear()
+        smoothed.classifier.reference.logits = lambda clouds, keys: (
+            seen.update(cloud.numpy().tobytes() for cloud in clouds) or logits(clouds, keys)
+        )
         smoothed.certify(CLOUD + 0.1, samples=1100, selection_samples=20, **options)
-        return set(model.seen)
+        return seen
 
+    smoothing = wc.smoothing_for(name, wc.sigma_grid(name)[3])
     first = draws(7)
     assert first == draws(512) and len(first) >= 1119 and (CLOUD + 0.1).numpy().tobytes() not in first
     assert len(first & draws(512, seed=1)) <= 1 and len(first & draws(512, index=1)) <= 1
@@ -106,20 +100,25 @@ def test_batches_are_filled_across_objects_and_do_not_grow_with_the_samples():
     many(model, [SHIFT], Procedure(20, 5), 30)
     assert max(sizes) > 100
     classifier = Classifier(model)
-    classifier._in_batches = lambda forward, clouds: sizes.append(len(clouds)) or forward(clouds)
+    classifier.on_votes = sizes.append
     list(certify_clouds(classifier, [SHIFT], Procedure(50_000), [as_cloud(CLOUD)], [0]))
     assert max(sizes) == 1024
 
 
 def test_predict_abstains_on_a_tie_and_draws_fresh_noise():
     assert wc.SmoothedClassifier(wall(-1.0), SHIFT).predict(CLOUD) == 1
-    assert wc.SmoothedClassifier(wall(0.0), SHIFT).predict(CLOUD, alpha=1e-9) is None
-    model = Recorder()
-    smoothed = wc.SmoothedClassifier(model, SHIFT)
-    smoothed.predict(CLOUD, 50)
-    first = set(model.seen)
-    smoothed.predict(CLOUD, 50)
-    assert len(set(model.seen) - first) == 50
+    tied = wc.SmoothedClassifier(wall(0.0), SHIFT)
+    answers = list(tied.poll_all([CLOUD] * 2, 20_000, 1e-9)) + list(tied.poll_all([CLOUD] * 2, 20_000, 1e-9))
+    assert all(answer.prediction is None and sum(answer.votes.values()) == 20_000 for answer in answers)
+    assert len({answer.votes[0] for answer in answers}) > 1
+
+
+def test_predict_stops_early_and_errs_at_most_at_rate_alpha():
+    [clear] = wc.SmoothedClassifier(wall(-9.0), SHIFT).poll_all([CLOUD])
+    assert (clear.prediction, clear.votes) == (1, {1: 16})
+    # At a tie any answer is an error. The looks share α, or each would add its own.
+    answers = list(wc.SmoothedClassifier(wall(0.0), SHIFT).predict_all([CLOUD] * 1500, alpha=0.2))
+    assert 0.03 < 1 - answers.count(None) / 1500 <= 0.2
 
 
 def test_a_model_in_training_mode_runs_in_eval_mode_and_is_left_as_it_was(pointnet, objects):
@@ -172,6 +171,6 @@ def test_bad_smoothings_are_refused(arguments, message):
         wc.smoothing_for(*arguments)
 
 
-def test_noise_that_overflows_is_refused_and_not_voted_on(pointnet):
+def test_noise_that_overflows_is_refused_and_not_voted_on():
     with pytest.raises(wc.WarpcertError, match="normalise the clouds"):
-        wc.SmoothedClassifier(pointnet, wc.smoothing_for("tapering", 0.3)).certify(100 * CLOUD)
+        wc.SmoothedClassifier(wall(1), wc.smoothing_for("tapering", 0.3)).certify(100 * CLOUD)

@@ -55,7 +55,7 @@ def test_json_has_what_an_audit_needs(cli, meshes, pointnet):
         "selection_samples": 100,
         "stopping_rule": "fixed",
         "seed": 3,
-        "format_version": 1,
+        "format_version": 2,
         "smoothing": "gaussian",
         "norm": "abs",
         "unit": "rad",
@@ -121,7 +121,7 @@ def test_predict_finds_each_objects_frame_in_a_run(cli, meshes):
     certified = cli(f"certify meshes {TWIST} --out run.sqlite --json").records
     answers = cli("predict meshes --model pointnet --frame run.sqlite --json").records
     assert [(a["frame"], a["label"]) for a in answers] == [(c["frame"], c["label"]) for c in certified]
-    assert cli(f"predict meshes {TWIST}").out.splitlines()[4].split() == ["chair/chair.off", "chair"]
+    assert cli(f"predict meshes {TWIST}").out.splitlines()[4].split()[:3] == ["chair/chair.off", "chair", "chair"]
 
 
 def test_a_users_own_network_and_deformation(cli, meshes):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from scipy.spatial.transform import Rotation
 
 import warpcert as wc
 from tests.helpers import Rule
+from warpcert.assumptions import check_deformation
 from warpcert.deformations import DEFORMATIONS
 
 
@@ -47,11 +50,12 @@ def test_batches_match_an_independent_formula_and_have_gradients(name):
 
 @pytest.mark.parametrize("deformation", DEFORMATIONS.values(), ids=DEFORMATIONS)
 def test_exactly_the_additive_ones_pass_the_check(deformation):
+    claimed = replace(deformation, name="own", additive=True)
     if deformation.additive:
-        deformation.check_additive()
+        check_deformation(claimed, [0.3])
     else:
         with pytest.raises(wc.WarpcertError, match="declared additive"):
-            deformation.check_additive()
+            check_deformation(claimed, [0.3])
 
 
 def test_names_from_3deformrs_and_near_misses():

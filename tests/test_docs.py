@@ -13,9 +13,9 @@ import pytest
 import trimesh
 
 from tests.helpers import ROOT, write_h5
+from warpcert.checkpoints import BUNDLED
 from warpcert.data.classes import MODELNET40
 from warpcert.data.shapes import everyday_meshes, everyday_objects
-from warpcert.models import BUNDLED
 from warpcert.study.definition import load_study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,6 +88,6 @@ def test_the_papers_study_has_its_1200_runs():
     for model in tomllib.loads((EXAMPLES / "paper.toml").read_text())["models"]:
         for checkpoint in model["checkpoints"]:
             shutil.copy(BUNDLED["pointnet"], checkpoint["model"])
-    settings = [job.settings for job in load_study(shutil.copy(EXAMPLES / "paper.toml", "."))]
-    assert sum(len(job["sigmas"]) for job in settings if job["points"] == 1024) == 1200
-    assert {job["points"] for job in settings} == {16, 32, 64, 128, 256, 512, 1024}
+    jobs = load_study(shutil.copy(EXAMPLES / "paper.toml", "."))
+    assert sum(len(job.task.levels) for job in jobs if job.data.size == 1024) == 1200
+    assert {job.data.size for job in jobs} == {16, 32, 64, 128, 256, 512, 1024}

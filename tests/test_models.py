@@ -1,3 +1,4 @@
+import argparse
 import json
 import pickle
 from pathlib import Path
@@ -6,12 +7,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from torch import nn
 
 import warpcert as wc
-from tests.helpers import MODELNET, ROOT, Rule, needs_shared, seeded_tensor
-from warpcert.models import ARCHITECTURES, inference, model_hash
-from warpcert.models.inference import Classifier
+from tests.helpers import MODELNET, ROOT, needs_shared, seeded_tensor
+from warpcert.models import ARCHITECTURES, model_hash
 from warpcert.ops.fused import fuse
 
 #: For each layout: its tensors' shapes, and the log-probabilities that upstream's code gives with seeded weights.
@@ -131,84 +130,29 @@ def test_saving_keeps_the_function_and_the_card(name, pointnet):
     )
 
 
-class Upstreamish(nn.Module):
-    """Takes (batch, 3, points), changes its input, squeezes a batch of one, and returns a tuple."""
-
-    def __init__(self):
-        super().__init__()
-        self.convolution = nn.Conv1d(3, 5, 1)
-
-    def forward(self, clouds):
-        return self.convolution(clouds.mul_(2)).amax(2).squeeze().log_softmax(1), None
-
-
-def test_any_classifier_works_without_a_wrapper():
-    model, clouds = Upstreamish(), torch.randn(9, 20, 3)
-    expected = model(clouds.mT.clone())[0].argmax(1)
-    for options in ({}, {"batch_size": 1}, {"precision": "bfloat16"}):
-        assert torch.equal(Classifier(model, **options)(clouds), expected)
-    assert torch.equal(Classifier(model.double())(clouds), expected) and model.convolution.weight.dtype == torch.float64
-
-
-def test_a_long_job_compiles_a_foreign_module_and_keeps_its_votes(monkeypatch):
-    model, clouds, timings = Upstreamish(), torch.randn(700, 20, 3), iter([1.0, 2.0])
-    monkeypatch.setattr(inference, "_COMPILE_AFTER", 0.0)
-    monkeypatch.setattr(inference, "_seconds", lambda *_: next(timings))
-    monkeypatch.setattr(torch, "compile", lambda module, real=torch.compile, **_: real(module, backend="eager"))
-    classifier = Classifier(model)
-    assert torch.equal(classifier(clouds), classifier(clouds)) and len(classifier._ladder(20)) == 2
+@pytest.mark.parametrize("layout", ["pointnet", "curvenet", "pointnet2-geometric", "dgcnn-geometric"])
+def test_a_3deformrs_checkpoint_for_scanobjectnn_keeps_its_cube_normalisation(layout):
+    shapes = {
+        name: [15 if size == 40 else size for size in shape] for name, shape in UPSTREAM[layout]["shapes"].items()
+    }
+    card = loaded({name: seeded_tensor(name, shape) for name, shape in shapes.items()}).card
+    assert (card.normalization, card.up, card.classes[0]) == ("cube", "y", "bag")
 
 
 @pytest.mark.parametrize(
-    ("model", "message"),
+    "extra",
     [
-        (nn.Sequential(nn.Flatten(), nn.BatchNorm1d(60, track_running_stats=False)), "rest of its batch"),
-        (nn.Sequential(nn.Flatten(), nn.Threshold(0, torch.nan)), "NaN logits"),
-        (nn.Sequential(nn.Flatten(), nn.Linear(7, 2)), "fails on clouds of shape"),
-        (nn.Identity(), r"not \(batch, classes\)"),
-        ("pointnet", "load_model"),
+        {"num_points": 64},
+        {"args": argparse.Namespace(num_points=64, out=Path("runs/a"), rate=0.1)},
+        {"config": {"num_point": np.int64(64)}},
     ],
 )
-def test_a_model_that_would_void_the_proof_is_refused(model, message):
-    with pytest.raises(wc.WarpcertError, match=message):
-        Classifier(model)(torch.randn(4, 20, 3))
+def test_a_stored_point_count_is_used_unless_another_is_given(extra):
+    content = {"model_state_dict": upstream_state("pointnet"), **extra}
+    assert (loaded(content).card.points, loaded(content, points=32).card.points) == (64, 32)
 
 
-def test_running_out_of_memory_shrinks_the_batch():
-    def fussy(clouds):
-        if len(clouds) > 10:
-            raise torch.OutOfMemoryError
-        return clouds[:, 0, 0] > 0
-
-    clouds = torch.randn(100, 8, 3)
-    assert torch.equal(Classifier(Rule(fussy))(clouds), (clouds[:, 0, 0] > 0).long())
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-def test_near_ties_get_the_votes_of_plain_float32(pointnet, objects, threads):
-    """Clouds on the line between two objects, crowded around the point where the class changes."""
-    chair, table, low, high = objects[0][0], objects[1][0], 0.0, 1.0
-    with torch.no_grad():
-        for _ in range(20):
-            middle = (low + high) / 2
-            low, high = (
-                (middle, high)
-                if pointnet(chair.lerp(table, middle)[None]).argmax() == pointnet(chair[None]).argmax()
-                else (low, middle)
-            )
-        clouds = chair.lerp(table, low + torch.linspace(-1e-3, 1e-3, 200)[:, None, None])
-        expected = pointnet(clouds).argmax(1)
-        assert not torch.equal(fuse(pointnet, torch.bfloat16)(clouds).argmax(1), expected)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with torch.autocast("cpu"):
-            assert torch.equal(Classifier(pointnet, "cpu", precision="bfloat16")(clouds), expected)
-        assert torch.get_num_threads() == threads
-    finally:
-        torch.set_num_threads(before)
-
-
-def test_a_fast_path_that_disagrees_on_the_probe_is_not_used(pointnet, objects, monkeypatch):
-    monkeypatch.setattr(inference, "fuse", lambda network, dtype: lambda clouds: 9 * network(clouds).roll(1, 1))
-    assert torch.equal(Classifier(pointnet)(objects.points), pointnet(objects.points).argmax(1))
+def test_saved_arguments_cannot_run_code_either():
+    with pytest.raises(wc.WarpcertError, match="could run code"):
+        loaded({"state_dict": upstream_state("pointnet"), "args": argparse.Namespace(extra=Payload())})
+    assert not Path("ran").exists()

@@ -8,7 +8,7 @@ import torch
 import warpcert as wc
 from tests.helpers import MODELNET, SHARED, needs_shared, published, write_h5
 from warpcert.deformations import DEFORMATIONS
-from warpcert.models.inference import Classifier
+from warpcert.inference import Classifier
 from warpcert.verification import Question, Verifier
 
 pytestmark = needs_shared
@@ -27,9 +27,7 @@ def data():
 @pytest.mark.parametrize(("points", "correct"), [(16, 1896), (64, 2055), (256, 2096), (1024, 2100)])
 def test_clean_accuracy_of_the_published_weights(points, correct):
     everything = wc.load_dataset(MODELNET, points=points)
-    assert (
-        Classifier(wc.load_model(published(points)))(everything.points).cpu() == torch.tensor(everything.labels)
-    ).sum() == correct
+    assert (Classifier(wc.load_model(published(points)))(everything.points) == everything.labels).sum() == correct
 
 
 @pytest.mark.parametrize("name", DEFORMATIONS)
@@ -117,7 +115,7 @@ def test_a_search_inside_each_radius_changes_no_smoothed_prediction(name, model,
         if (certificate := smoothed.certify(cloud, samples=300, selection_samples=30)).certified:
             candidates = smoothing.deformation(cloud, np.array(list(attacks_inside(certificate, generator, 12))))
             votes = smoothed.classifier(smoothing.apply(candidates.repeat(25, 1, 1), smoothing.draw(generator, 300)))
-            attacked.append(candidates[int((votes.view(25, 12) == certificate.prediction).sum(0).argmin())])
+            attacked.append(candidates[int((votes.reshape(25, 12) == certificate.prediction).sum(0).argmin())])
             expected.append(certificate.prediction)
     answers = list(smoothed.predict_all(attacked, samples=400, alpha=1e-6))
     assert (

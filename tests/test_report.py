@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import warpcert as wc
 from tests.helpers import json_lines
-from warpcert.data import Dataset
+from warpcert.data.dataset import Dataset
 from warpcert.report.wording import amount
 
 HOSTILE = "=<script>alert(1)</script> $\\x$ 50% a_b & c|d"
@@ -83,7 +83,7 @@ def test_every_figure_says_its_guarantee_alpha_and_samples(run):
 
 
 def test_a_proved_radius_is_never_rounded_up():
-    assert [amount(0.19999, {"unit": "ratio"}, True), amount(math.radians(9.9999), {"unit": "rad"}, True)] == [
+    assert [amount(0.19999, "ratio", True), amount(math.radians(9.9999), "rad", True)] == [
         "0.199",
         "9.99°",
     ]
@@ -103,13 +103,17 @@ def test_files_for_papers_and_exports_keep_names_as_text(run, cli):
         list(csv.DictReader(Path("all.csv").read_text().splitlines())),
         json_lines(Path("all.jsonl").read_text()),
     )
-    assert records == list(run[1].records()) and len(rows) == 24 and set(rows[0]) == set(records[0]) - {"frame"}
+    assert (
+        records == list(run[1].records())
+        and len(rows) == 24
+        and set(rows[0]) == set(records[0]) - {"frame", "geometry", "model_behaviour"}
+    )
     assert (rows[0]["name"], records[0]["name"], float(rows[5]["radius"])) == (
         f"'{HOSTILE}",
         HOSTILE,
         records[5]["radius"],
     )
-    assert "holds results" in cli("report", run[0], "--out", run[0]).error
+    assert "is not a warpcert report" in cli("report", run[0], "--out", run[0]).error
 
 
 def test_3deformrs_files_are_read_in_chunks_and_written(run, cli):
@@ -122,7 +126,7 @@ def test_3deformrs_files_are_read_in_chunks_and_written(run, cli):
     for name, content in lines.items():
         Path(f"theirs/{name}.csv").write_text(LEGACY.format(*content))
     [sweep] = wc.load_results("theirs").sweeps
-    assert (sweep.radii.tolist(), sweep.acr, sweep.settings["deformation"]) == ([[0.4, 0], [0, 0.6]], 0.3, "rotation-z")
+    assert (sweep.radii.tolist(), sweep.acr, sweep.settings.deformation) == ([[0.4, 0], [0, 0.6]], 0.3, "rotation-z")
     assert cli("report theirs --page-only").code == cli("export theirs --out theirs.jsonl").code == 0
     cli("export", run[0], "--format", "3deformrs", "--out", "ours")
     np.testing.assert_array_equal(wc.load_results("ours").sweeps[0].radii, run[1].radii)

@@ -10,10 +10,11 @@ from scipy.spatial.transform import Rotation
 
 import warpcert as wc
 from warpcert.deformations import DEFORMATIONS
-from warpcert.naming import numbers
-from warpcert.smoothing import Bounds, Extent, sigma_for_radius
-from warpcert.smoothing.confidence import bounds_from_votes, class_wins, exceeds, lower_bound
-from warpcert.smoothing.noise import fresh_keys, point_noise, splitmix64
+from warpcert.smoothing.choice import sigma_for_radius
+from warpcert.smoothing.confidence import Bounds, bounds_from_votes, class_wins, exceeds, lower_bound
+from warpcert.smoothing.draws import fresh_keys, point_noise, splitmix64
+from warpcert.smoothing.regions import Extent
+from warpcert.units import numbers
 
 HEIGHTS = np.linspace(-0.9, 0.9, 64)
 EXTENT = Extent.of(np.stack([HEIGHTS] * 3, 1))
@@ -47,7 +48,7 @@ def test_pinned_radii(name, sigma, protocol, expected):
 
 
 def test_each_affine_bound_is_pinned_and_the_quadrature_errs_low():
-    affine = wc.smoothing_for("affine-nt", 0.15)
+    affine = wc.smoothing_for("affine-nt", 0.15).region
     assert [affine.path_radius(bounds) for bounds in TOPS] == pytest.approx([0.02924, 0.13271, 0.20498], abs=6e-6)
     assert [affine.divergence_radius(bounds) for bounds in TOPS] == pytest.approx([0.02843, 0.14187, 0.25146], abs=6e-6)
 
@@ -67,7 +68,7 @@ def test_the_taper_bound_is_at_least_the_sum_over_all_points(slope, sigma):
     ).sum()
     assert (
         math.sqrt(exact) * (1 - 1e-12)
-        <= wc.smoothing_for("tapering", sigma).shift(slope, EXTENT)
+        <= wc.smoothing_for("tapering", sigma).region.shift(slope, EXTENT)
         < 1.05 * math.sqrt(exact)
     )
 
@@ -111,7 +112,7 @@ def test_covers_is_exact_at_the_edge_of_each_certified_set():
 @pytest.mark.parametrize("shares", [[0.5, 0.5], [0.3, 0.3, 0.2, 0.2], [0.1] * 10, [0.6, 0.1, 0.1, 0.1, 0.1]])
 def test_two_class_bounds_fail_at_most_at_rate_alpha(shares):
     counts = np.random.default_rng(0).multinomial(200, shares, 10_000)
-    bounds = [bounds_from_votes(row[0], row[1:].max(), 200, 0.05, True) for row in counts]
+    bounds = [bounds_from_votes(row[0], row[1:].max(), 200, 0.05, "default") for row in counts]
     assert 0.01 < np.mean([top > shares[0] or rival < max(shares[1:]) for top, rival in bounds]) <= 0.05
 
 
@@ -196,8 +197,9 @@ def test_shared_draws_keep_each_sigmas_exact_distribution(name, protocol):
     ],
 )
 def test_a_derived_sigma_can_certify_its_radius(name, radius):
-    smoothing = wc.smoothing_for(name, sigma_for_radius(name, radius))
-    assert 0.85 < smoothing.needed_probability(numbers(radius), Extent(1, 1, 1)) <= 0.9
+    family = wc.smoothing_for(name, wc.sigma_grid(name)[0])
+    smoothing = family.with_sigma(sigma_for_radius(family, numbers(radius)))
+    assert 0.85 < smoothing.region.needed_probability(numbers(radius), Extent(1, 1, 1)) <= 0.9
 
 
 def test_angles_in_any_unit():

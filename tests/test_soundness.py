@@ -13,7 +13,8 @@ from scipy import special
 from scipy.spatial.transform import Rotation
 
 import warpcert as wc
-from warpcert.smoothing import Bounds, Extent
+from warpcert.smoothing.confidence import Bounds
+from warpcert.smoothing.regions import Extent
 
 TOP, DRAWS = 0.9, 40_000
 _generator = np.random.default_rng(0)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import warpcert as wc
+from tests import released
 from tests.helpers import ROOT
 from warpcert.study.definition import load_study
 
@@ -162,7 +163,7 @@ def test_someone_elses_database_and_a_later_format_are_left_alone(expected, cli)
     assert "not a warpcert run" in cli("study study.toml --out run.sqlite").error
     shutil.copy(ROOT / "tests" / "data" / "format-1.run", "later.sqlite")
     with closing(sqlite3.connect("later.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     assert "upgrade warpcert" in cli("report later.sqlite").error
 
 
@@ -172,6 +173,25 @@ def test_a_run_in_format_1_opens_whole():
     assert sweep.radii.shape == (4, 2) and sweep.objects[0].points.shape == (32, 3) and len(verification.status) == 4
     np.testing.assert_allclose(sweep.at_alpha(0.001).radii, sweep.radii, rtol=1e-9)
     assert all(sum(record["votes"].values()) == 300 for record in sweep.records()) and sweep.acr > 0
+
+
+@pytest.mark.parametrize("name", released.JOBS)
+def test_a_run_in_format_1_is_read_untouched_and_resumes_to_the_votes_that_its_release_cast(name):
+    path = Path(shutil.copy(ROOT / "tests" / "data" / f"format-1-{name}.run", "run.sqlite"))
+    before, expected = path.read_bytes(), stored()
+    assert path.read_bytes() == before and any(record["radius"] for record in expected)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM certificates WHERE object = 1")
+    released.run(path, **released.JOBS[name])
+    for old, new in zip(expected, stored(), strict=True):
+        assert new["warpcert_version"] == ["0.1.0", wc.__version__][new["index"]]
+        assert all(old[key] == new[key] for key in ("votes", "evaluations", "prediction", "alpha", "alpha_split"))
+        assert new["radius"] == pytest.approx(old["radius"], rel=1e-9)
+
+
+def test_ray_is_started_only_in_the_versions_that_were_tested(expected, cli, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("ray"), "__version__", "3.0.0")
+    assert "use --ray auto" in cli("study study.toml --ray local").error
 
 
 def test_a_dry_run_counts_evaluations_and_stores_nothing(expected, cli):
@@ -189,7 +209,7 @@ def test_weights_for_each_sigma_form_one_sweep(expected):
     )
     twisting, affine = wc.run_study("study.toml").sweeps
     assert twisting.sigmas == affine.sigmas == [(0.05,), (0.1,)]
-    assert [len({job.settings["model_hash"] for job in sweep.jobs}) for sweep in (twisting, affine)] == [2, 1]
+    assert [len({job.settings.model_hash for job in sweep.jobs}) for sweep in (twisting, affine)] == [2, 1]
 
 
 def test_overlapping_blocks_are_run_once(expected):
@@ -197,7 +217,7 @@ def test_overlapping_blocks_are_run_once(expected):
         STUDY + '[[certify]]\ndeformations = ["twisting"]\nsigmas = [0.1, 0.05]\nalphas = [0.1]'
     )
     jobs = load_study("study.toml")
-    assert len(jobs) == 7 and jobs[0].settings["alphas"] == [0.1, 0.01, 0.0001]
+    assert len(jobs) == 7 and jobs[0].labels.alphas == (0.1, 0.01, 0.0001)
 
 
 @pytest.mark.parametrize(

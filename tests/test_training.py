@@ -8,8 +8,8 @@ import torch
 
 import warpcert as wc
 from warpcert.models import ARCHITECTURES, model_hash
-from warpcert.training.loop import Trainer
 from warpcert.training.losses import training_loss
+from warpcert.training.trainer import Trainer
 
 QUICK = wc.Recipe(epochs=3, batch_size=8, validation=0.25)
 
@@ -25,7 +25,7 @@ def test_every_architecture_learns(name, data):
         name,
         data,
         points=24,
-        recipe=replace(QUICK, epochs=10 if "aligned" in name else 6, learning_rate=0.003, stretch=0),
+        recipe=replace(QUICK, epochs=12, learning_rate=0.002, stretch=0),
     )
     assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
     assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))

@@ -16,6 +16,7 @@ from warpcert.models.pointnet import PointNet
 from warpcert.verification import Question, Verifier
 from warpcert.verification.boxes import Boxes
 from warpcert.verification.derivatives import derivative_bounds
+from warpcert.verification.margins import Margins, Objects
 
 SWELL = wc.define_deformation("swell", lambda x, y, z, s: (x * torch.exp(s * z / 2), y - s.sin(), -z))
 SMALL = [deformation for deformation in DEFORMATIONS.values() if deformation.size(9) <= 4]
@@ -73,13 +74,10 @@ def test_bounds_enclose_dense_samples_on_random_networks(deformation, seed, widt
         torch.from_numpy(generator.normal(0, 0.5, (9, 3))),
         random_box(deformation, generator, width),
     )
-    verifier, box = (
-        Verifier(network, Question.of(deformation, 1)),
-        [torch.from_numpy(edge)[None] for edge in (low, high)],
-    )
+    margins, zero = Margins(network, deformation, torch.device("cpu"), None), np.zeros(1, np.int64)
+    box = Boxes(low[None], high[None], np.array([[False, True, True, True]]), np.array([exact]))
+    bounds = torch.from_numpy(margins.over(Objects(cloud[None], torch.from_numpy(zero)), zero, box).margins)
     with torch.no_grad():
-        rivals, zero = torch.tensor([[False, True, True, True]]), torch.zeros(1, dtype=torch.int64)
-        bounds, _, _ = verifier._bound(verifier.bounders[exact], cloud[None], zero, zero, *box, rivals)
         logits = Baseline(network).double()(deformation(cloud, samples))
     least = (logits[:, :1] - logits[:, 1:]).amin(0)
     assert (bounds[0, 1:] <= least).all()

@@ -3,66 +3,63 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from warpcert.api import run_study, sweep
-    from warpcert.certification import Certificate, SmoothedClassifier
-    from warpcert.data import Cloud, Dataset, Frame, load_cloud, load_dataset
-    from warpcert.deformations import Deformation, define_deformation, deformation_for
-    from warpcert.errors import WarpcertError
-    from warpcert.models import load_model, save_model
-    from warpcert.report import Results, load_results
-    from warpcert.smoothing import Smoothing, sigma_grid, smoothing_for
-    from warpcert.training import Recipe, train
-    from warpcert.verification import Verdict, verify
+    from warpcert import progress as progress
+    from warpcert.api import run_study as run_study
+    from warpcert.api import sweep as sweep
+    from warpcert.certification.certificate import Certificate as Certificate
+    from warpcert.certification.smoothed import SmoothedClassifier as SmoothedClassifier
+    from warpcert.checkpoints import load_model as load_model
+    from warpcert.checkpoints import save_model as save_model
+    from warpcert.data.cloud import Cloud as Cloud
+    from warpcert.data.dataset import Dataset as Dataset
+    from warpcert.data.frame import Frame as Frame
+    from warpcert.data.loading import load_cloud as load_cloud
+    from warpcert.data.loading import load_dataset as load_dataset
+    from warpcert.deformations import Deformation as Deformation
+    from warpcert.deformations import deformation_for as deformation_for
+    from warpcert.errors import WarpcertError as WarpcertError
+    from warpcert.report import Results as Results
+    from warpcert.report import load_results as load_results
+    from warpcert.smoothing.choice import define_deformation as define_deformation
+    from warpcert.smoothing.choice import sigma_grid as sigma_grid
+    from warpcert.smoothing.choice import smoothing_for as smoothing_for
+    from warpcert.smoothing.smoothing import Smoothing as Smoothing
+    from warpcert.training import Recipe as Recipe
+    from warpcert.training import train as train
+    from warpcert.verification import Verdict as Verdict
+    from warpcert.verification import verify as verify
 
-# Imported on first use, so that `warpcert --help` does not wait for PyTorch. The first module with a name wins.
-_MODULES = (
-    "errors",
-    "deformations",
-    "smoothing",
-    "data",
-    "models",
-    "certification",
-    "verification",
-    "training",
-    "api",
-    "report",
-)
-__all__ = [
-    "Certificate",
-    "Cloud",
-    "Dataset",
-    "Deformation",
-    "Frame",
-    "Recipe",
-    "Results",
-    "SmoothedClassifier",
-    "Smoothing",
-    "Verdict",
-    "WarpcertError",
-    "define_deformation",
-    "deformation_for",
-    "load_cloud",
-    "load_dataset",
-    "load_model",
-    "load_results",
-    "run_study",
-    "save_model",
-    "sigma_grid",
-    "smoothing_for",
-    "sweep",
-    "train",
-    "verify",
-]
+# Each is imported on first use, so that neither `warpcert --help` nor reading a run waits for PyTorch.
+_PUBLIC = {
+    "api": ("run_study", "sweep"),
+    "certification.certificate": ("Certificate",),
+    "certification.smoothed": ("SmoothedClassifier",),
+    "checkpoints": ("load_model", "save_model"),
+    "data.cloud": ("Cloud",),
+    "data.dataset": ("Dataset",),
+    "data.frame": ("Frame",),
+    "data.loading": ("load_cloud", "load_dataset"),
+    "deformations": ("Deformation", "deformation_for"),
+    "errors": ("WarpcertError",),
+    "report": ("Results", "load_results"),
+    "smoothing.choice": ("define_deformation", "sigma_grid", "smoothing_for"),
+    "smoothing.smoothing": ("Smoothing",),
+    "training": ("Recipe", "train"),
+    "verification": ("Verdict", "verify"),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name == "progress":
+        return importlib.import_module("warpcert.progress")
+    if name not in _HOMES:
         raise AttributeError(f"module 'warpcert' has no attribute {name!r}")
-    modules = (importlib.import_module(f"warpcert.{module}") for module in _MODULES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(importlib.import_module(f"warpcert.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,19 +1,19 @@
 """Whole jobs in one call."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from warpcert.certification import Procedure
-from warpcert.data import Cloud, Dataset, load_dataset
+from warpcert.certification.procedure import Procedure
 from warpcert.deformations import Deformation
 from warpcert.models import as_network
-from warpcert.naming import Numbers
 from warpcert.report import Results, Sweep
-from warpcert.study.jobs import Job, Smoothings
-from warpcert.study.runner import Devices, run_jobs
+from warpcert.specs import DataSpec
+from warpcert.study.jobs import Job
+from warpcert.study.runner import Devices, Execution, run_jobs
+from warpcert.tasks import Certify
+from warpcert.units import Numbers
 
 
 def sweep(
@@ -35,23 +35,39 @@ def sweep(
     batch_size: int | None = None,
     precision: str = "auto",
     allow_low_accuracy: bool = False,
+    columns: Any = None,
 ) -> Sweep:
     """Certify every object at every σ.
 
-    `data` is a Dataset, a Cloud, a path (loaded as the model expects), or clouds in memory (taken as they are).
-    With `out`, the votes are stored there and the same call resumes.
+    Args:
+        model: From `load_model`, or any module.
+        data: A path or a list of them, loaded as the model expects; a `Dataset` or a `Cloud`; or clouds in memory,
+            which are taken as they are.
+        deformation: As for `smoothing_for`. Default: the one that the model was trained for.
+        sigmas: The noise levels. Default: the model's own, else one that suits `radius`, else the default grid.
+        protocol: `default` for the input guarantee, or `paper` for 3DeformRS's noise, bound and grid.
+        samples: Noisy copies that vote.
+        selection_samples: Noisy copies that choose the class first.
+        alpha: The chance, at most, that a certificate is wrong. For unlabelled objects it is divided among the σ.
+        seed: Decides the noise, and the choice of points from files.
+        radius: Ask only whether this holds, and stop early. One size for each part.
+        share: Reuse draws and their votes from one σ to the next.
+        name: What results call the model.
+        out: Store the run in this file. The same call then resumes.
+        device: One device or several. Default: the GPUs, if there are any.
+        batch_size: Clouds evaluated at once. It changes no result.
+        precision: As for `SmoothedClassifier`.
+        allow_low_accuracy: Go on even if clean accuracy is near chance.
+        columns: As for `load_dataset`.
     """
     network = as_network(model)
     procedure = Procedure(samples, selection_samples, alpha, seed, share=share)
-    task = Smoothings.of(network, deformation, sigmas, protocol, procedure, radius)
-    if isinstance(data, str | os.PathLike):
-        data = load_dataset(data, points=network.card.points, normalize=network.card.normalization != "none", seed=seed)
-    elif isinstance(data, Cloud):
-        data = Dataset([data], [None], [0], name=data.name)
-    elif not isinstance(data, Dataset):
-        data = load_dataset(data, normalize=False)
-    job = Job.of(name, network, data, task, precision=precision, batch_size=batch_size)
-    return Results(run_jobs([job], out, device=device, allow_low_accuracy=allow_low_accuracy)).sweeps[0]
+    task = Certify.of(
+        network.card, deformation, sigmas, protocol=protocol, procedure=procedure, radius=radius, precision=precision
+    )
+    dataset = DataSpec(data, columns=columns, seed=procedure.seed).load_for(network.card)
+    job = Job.of(name, network, dataset, task, batch_size)
+    return Results(run_jobs([job], Execution(out, device=device, allow_low_accuracy=allow_low_accuracy))).sweeps[0]
 
 
 def run_study(
@@ -64,8 +80,17 @@ def run_study(
     batch_size: int | None = None,
     allow_low_accuracy: bool = False,
 ) -> Results:
-    """Run a study file. With `out`, the votes are stored there and the same call resumes."""
-    from warpcert.study.definition import load_study
+    """Run a study file.
 
-    jobs = load_study(path, batch_size)
-    return Results(run_jobs(jobs, out, shard=shard, device=device, ray=ray, allow_low_accuracy=allow_low_accuracy))
+    Args:
+        path: The study, in TOML.
+        out: Store the run in this file. The same call then resumes.
+        shard: `I/N`, to do part I of N into a file of its own.
+        device: One device or several. Default: the GPUs, if there are any.
+        ray: Run on Ray: `local`, `auto` or `host:port`.
+        batch_size: Clouds evaluated at once. It changes no result.
+        allow_low_accuracy: Go on even if clean accuracy is near chance.
+    """
+    from warpcert.study.definition import load_study  # Its schema is slow to build, and a sweep needs none.
+
+    return Results(run_jobs(load_study(path, batch_size), Execution(out, shard, device, ray, allow_low_accuracy)))

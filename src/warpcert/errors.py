@@ -1,8 +1,10 @@
 """The one error that bad input raises, and the checks that many modules share."""
 
 import difflib
-from collections.abc import Mapping
-from typing import TypeVar
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -25,6 +27,27 @@ def require_between(name: str, value: float, low: float, high: float) -> None:
         raise WarpcertError(f"{name} must be between {low:,} and {high:,}, not {value:,}")
 
 
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """Python's own integer, which NumPy's and PyTorch's are not: JSON takes no other."""
+    if not hasattr(value, "__index__"):
+        raise WarpcertError(f"{name} takes whole numbers, not {value!r}")
+    require_between(name, operator.index(value), low, high)
+    return operator.index(value)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+@contextmanager
+def blame(source: object) -> Iterator[None]:
+    """Name the source in any error. Readers raise all kinds on a damaged file."""
+    try:
+        yield
+    except WarpcertError as error:
+        raise WarpcertError(str(error) if str(error).startswith(str(source)) else f"{source}: {error}") from error
+    except Exception as error:
+        raise WarpcertError(
+            f"{source}: cannot be read, it may be damaged or cut short ({first_line(error)})"
+        ) from error

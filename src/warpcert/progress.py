@@ -1,21 +1,38 @@
-"""Progress bars and messages, on standard error. The library is silent unless `enable` is called."""
+"""Progress bars and messages, on standard error.
 
+Messages go through `logging`, under the name `warpcert`. Until `enable` is called, Python shows only the warnings.
+"""
+
+import logging
 import sys
 import time
 from typing import Any, Self
 
 _LOG_EVERY = 30.0
-_enabled = False
+log = logging.getLogger(__name__)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Standard error is looked up each time, since a progress bar replaces it.
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+_TERMINAL = _Terminal()
+_LIBRARY = logging.getLogger("warpcert")
 
 
 def enable(on: bool = True) -> None:
-    global _enabled
-    _enabled = on
+    """Show progress bars and all messages, as the command line does.
 
-
-def say(message: str) -> None:
-    if _enabled:
-        print(printable(message), file=sys.stderr)
+    Args:
+        on: False goes back to warnings alone.
+    """
+    if on:
+        _LIBRARY.addHandler(_TERMINAL)
+    else:
+        _LIBRARY.removeHandler(_TERMINAL)
+    _LIBRARY.setLevel(logging.INFO if on else logging.NOTSET)
 
 
 def printable(text: str) -> str:
@@ -27,12 +44,13 @@ class Progress:
     """A bar with the time left on a terminal, and a line now and then in a log."""
 
     def __init__(self, title: str, total: float = 0) -> None:
-        self.title, self.total, self.done, self.underway = printable(title), total, 0.0, 0.0
+        self.title, self.total = printable(title), total
+        self.done = self.underway = 0.0
         self.started = self.logged = time.monotonic()
         self.bar: Any = None
 
     def __enter__(self) -> Self:
-        if _enabled and sys.stderr.isatty():
+        if _TERMINAL in _LIBRARY.handlers and sys.stderr.isatty():
             from rich import console, progress
 
             columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
@@ -49,7 +67,8 @@ class Progress:
         return self
 
     def advance(self, amount: float = 1, total: float = 0) -> None:
-        self.done, self.total, self.underway = self.done + amount, total or self.total, 0.0
+        self.done += amount
+        self.total, self.underway = total or self.total, 0.0
         self.preview(0)
 
     def preview(self, amount: float) -> None:
@@ -60,7 +79,7 @@ class Progress:
             self.bar.update(self.task, completed=shown, total=self.total or None)
         elif shown and self.total and (now := time.monotonic()) - self.logged > _LOG_EVERY:
             self.logged, left = now, (now - self.started) * (self.total / shown - 1)
-            say(f"{self.title}: {shown / self.total:.0%}, {duration(left)} left")
+            log.info(f"{self.title}: {shown / self.total:.0%}, {duration(left)} left")
 
     def __exit__(self, *_: object) -> None:
         if self.bar:

@@ -1,6 +1,1 @@
-"""Certificates by randomised smoothing."""
-
-from warpcert.certification.certificate import Certificate, Procedure
-from warpcert.certification.smoothed import SmoothedClassifier, certify_clouds
-
-__all__ = ["Certificate", "Procedure", "SmoothedClassifier", "certify_clouds"]
+"""Certificates by randomised smoothing. `algorithms.py` is the procedure; the rest serves it."""

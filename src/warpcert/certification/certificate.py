@@ -1,72 +1,16 @@
-"""What was asked, and what was proved."""
+"""What was proved, and what was predicted."""
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from warpcert.errors import WarpcertError, require_between
-from warpcert.smoothing import Bounds, Extent, Smoothing
-from warpcert.smoothing.confidence import exceeds
-
-MAX_SAMPLES = 10**9
-#: A yes-or-no question needs only this many selection draws: it is lost anyway unless one class clearly leads.
-_SEQUENTIAL_SELECTION = 24
-
-
-@dataclass(frozen=True)
-class Procedure:
-    """How votes are drawn and judged. All of it is fixed before the first draw."""
-
-    samples: int = 1000
-    selection_samples: int = 100
-    alpha: float = 0.001
-    seed: int = 0
-    #: Ask only whether this radius (one for each part of a composition) holds, and stop as soon as that is known.
-    radius: tuple[float, ...] | None = None
-    #: Reuse draws and their votes from one σ to the next.
-    share: bool = True
-
-    def __post_init__(self) -> None:
-        if not 0 < self.alpha < 1:
-            raise WarpcertError(f"α must be between 0 and 1, not {self.alpha}")
-        if not all(hasattr(count, "__index__") for count in (self.samples, self.selection_samples, self.seed)):
-            raise WarpcertError("samples, selection samples and the seed must be whole numbers")
-        require_between("samples", self.samples, 1, MAX_SAMPLES)
-        require_between("selection samples", self.selection_samples, 1, MAX_SAMPLES)
-        require_between("seed", self.seed, 0, 2**63)
-        if self.radius:
-            object.__setattr__(self, "selection_samples", min(self.selection_samples, _SEQUENTIAL_SELECTION))
-
-    @property
-    def stopping_rule(self) -> str:
-        return "sequential" if self.radius else "fixed"
-
-    def check_can_certify(self, smoothing: Smoothing) -> None:
-        """Refuse settings under which even a unanimous vote would prove nothing."""
-        # A flat cloud is the easiest one, so nothing is refused that some cloud could pass.
-        threshold = smoothing.needed_probability(self.radius, Extent(1, 0.0, 0.0)) if self.radius else 0.5
-
-        def enough(samples: int) -> bool:
-            if self.radius:
-                return threshold < 1 and exceeds(threshold, samples, samples, self.alpha)
-            bounds = smoothing.bounds(samples, 0, samples, self.alpha)
-            return bounds.top > bounds.rival
-
-        if enough(self.samples):
-            return
-        goal = (
-            f"that radius with σ = {'+'.join(f'{sigma:g}' for sigma in smoothing.sigmas)}"
-            if self.radius
-            else "anything"
-        )
-        if not enough(MAX_SAMPLES):
-            raise WarpcertError(f"no number of samples certifies {goal}; use a larger σ or a smaller radius")
-        needed = bisect_left(range(MAX_SAMPLES), True, lo=self.samples, key=enough)
-        raise WarpcertError(
-            f"{self.samples:,} samples cannot certify {goal} at α = {self.alpha:g}; at least {needed:,} are needed"
-        )
+from warpcert.certification.procedure import MAX_SAMPLES, Procedure
+from warpcert.errors import WarpcertError
+from warpcert.smoothing.confidence import Bounds, exceeds
+from warpcert.smoothing.regions import Extent
+from warpcert.smoothing.smoothing import Smoothing
 
 
 @dataclass(frozen=True)
@@ -80,8 +24,10 @@ class Certificate:
     votes: dict[int, int]
     bounds: Bounds
     extent: Extent
-    #: Network evaluations that this certificate added, selection included.
+    #: Draws that this certificate added, selection included. The audit evaluates a few of them twice.
     evaluations: int
+    #: The lowest that its votes were cast in, under the audit.
+    precision: str = "float32"
     #: How the cloud was taken from its scan. `load_cloud(..., frame=...)` does the same to a deformed scan.
     frame: Any = field(default=None, compare=False, repr=False)
 
@@ -113,7 +59,8 @@ class Certificate:
     @property
     def part_radii(self) -> dict[str, float]:
         """The radius of each part of a composition while the others are zero."""
-        return self.smoothing.part_radii(self.bounds, self.extent)
+        names = [part.name for part in self.smoothing.deformation.components]
+        return dict(zip(names, self.smoothing.region.part_radii(self.bounds, self.extent)))
 
     @property
     def scan_radius(self) -> float | None:
@@ -124,11 +71,45 @@ class Certificate:
         return self.frame.scan_length(self.radius, deformation.per_point)
 
     def covers(self, parameters: Any) -> bool:
-        """Is the deformation with these parameters inside the certified set?"""
+        """Is this deformation inside the certified set?
+
+        Args:
+            parameters: All of the deformation's parameters, or one size for each of its parts, in the radius's norm.
+                An angle may be written as `10deg`.
+        """
         return self.smoothing.covers(parameters, self.bounds, self.extent)
 
     def __repr__(self) -> str:
-        claim = (
-            f"prediction={self.prediction}, radius={math.floor(self.radius * 1e5) / 1e5}, guarantee={self.guarantee!r}"
-        )
+        radius = math.floor(self.radius * 1e5) / 1e5
+        claim = f"prediction={self.prediction}, radius={radius}, guarantee={self.guarantee!r}"
         return f"Certificate({self.smoothing.deformation.name}, {claim}, alpha={self.procedure.alpha})"
+
+
+class Prediction(NamedTuple):
+    #: None if the vote is too close to call.
+    prediction: int | None
+    votes: dict[int, int]
+    precision: str = "float32"
+
+
+def check_can_certify(smoothing: Smoothing, procedure: Procedure) -> None:
+    """Refuse settings under which even a unanimous vote would prove nothing."""
+    # A flat cloud is the easiest one, so nothing is refused that some cloud could pass.
+    asked, flat = procedure.radius, Extent(1, 0.0, 0.0)
+    needed = smoothing.region.needed_probability(asked, flat) if asked else 0.5
+
+    def enough(samples: int) -> bool:
+        if asked:
+            return needed < 1 and exceeds(needed, samples, samples, procedure.alpha)
+        bounds = smoothing.bounds(samples, 0, samples, procedure.alpha)
+        return bounds.top > bounds.rival
+
+    if enough(procedure.samples):
+        return
+    goal = f"that radius with σ = {'+'.join(f'{sigma:g}' for sigma in smoothing.sigmas)}" if asked else "anything"
+    if not enough(MAX_SAMPLES):
+        raise WarpcertError(f"no number of samples certifies {goal}; use a larger σ or a smaller radius")
+    least = bisect_left(range(MAX_SAMPLES), True, lo=procedure.samples, key=enough)
+    raise WarpcertError(
+        f"{procedure.samples:,} samples cannot certify {goal} at α = {procedure.alpha:g}; at least {least:,} are needed"
+    )

@@ -1,24 +1,37 @@
 """The smoothed classifier: the class that a network gives most often under a smoothing's noise."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from warpcert.certification import polls
-from warpcert.certification.certificate import Certificate, Procedure
-from warpcert.certification.voting import run_polls
-from warpcert.data import Cloud, as_cloud
-from warpcert.errors import WarpcertError
-from warpcert.models.inference import Classifier
-from warpcert.naming import Numbers
-from warpcert.smoothing import Extent, Smoothing
+from warpcert import assumptions
+from warpcert.certification.algorithms import prediction_looks
+from warpcert.certification.certificate import Certificate, Prediction, check_can_certify
+from warpcert.certification.groups import certify_clouds, predict_clouds
+from warpcert.certification.procedure import Procedure
+from warpcert.data.cloud import Cloud, as_cloud
+from warpcert.errors import WarpcertError, whole_number
+from warpcert.inference import Classifier
+from warpcert.smoothing.smoothing import Smoothing
+from warpcert.units import Numbers
+
+_AT_ONCE = 512
 
 
 class SmoothedClassifier:
+    """The classifier that certificates are about.
+
+    Args:
+        model: From `load_model`, or any module. One of warpcert's own is copied; yours is run in place, in eval mode.
+        smoothing: From `smoothing_for`.
+        device: Where the network runs. Default: a GPU, if there is one.
+        batch_size: Clouds evaluated at once. It changes no result.
+        precision: `auto`, `bfloat16` or `float16` for a fast path under audit, or `float32` for none.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -28,6 +41,8 @@ class SmoothedClassifier:
         batch_size: int | None = None,
         precision: str = "auto",
     ) -> None:
+        if not isinstance(smoothing, Smoothing):
+            raise WarpcertError(f"a smoothing comes from smoothing_for, and is not a {type(smoothing).__name__}")
         self.classifier, self.smoothing = Classifier(model, device, batch_size, precision), smoothing
 
     def certify(
@@ -41,43 +56,60 @@ class SmoothedClassifier:
         radius: Numbers | None = None,
         index: int = 0,
     ) -> Certificate:
-        """Find how far `cloud` can be deformed without changing the smoothed class. Wrong with probability at most α.
+        """Find how far a cloud can be deformed without changing the smoothed class.
 
-        With `radius`, ask only whether that holds, in as few of the `samples` as it takes.
-        `index` gives the noise that the object at that place in a dataset gets.
+        Args:
+            cloud: A `Cloud`, or a tensor or array (points, 3), which is taken as it is.
+            samples: Noisy copies that vote.
+            alpha: The chance, at most, that the certificate is wrong.
+            seed: Decides the noise.
+            selection_samples: Noisy copies that choose the class first.
+            radius: Ask only whether this holds, in as few of the samples as it takes. One size for each part.
+            index: Use the noise that the object at this place in a dataset gets.
         """
-        asked = None if radius is None else self.smoothing.per_part("radius", radius)
+        asked = None if radius is None else self.smoothing.asked_sizes(radius)
         procedure = Procedure(samples, selection_samples, alpha, seed, asked)
-        procedure.check_can_certify(self.smoothing)
-        [[certificate]] = certify_clouds(self.classifier, [self.smoothing], procedure, [as_cloud(cloud)], [index])
+        check_can_certify(self.smoothing, procedure)
+        indices = [whole_number("index", index, 0, 2**63)]
+        [[certificate]] = certify_clouds(self.classifier, [self.smoothing], procedure, [self._input(cloud)], indices)
         return certificate
 
     def predict(self, cloud: Any, samples: int = 1000, alpha: float = 0.001) -> int | None:
-        """The smoothed class, or None if the vote is too close to call. Wrong with probability at most α."""
+        """The smoothed class, or None if the vote is too close to call. The noise is fresh.
+
+        Args:
+            cloud: As for `certify`.
+            samples: The most noisy copies to use. A clear case takes 16.
+            alpha: The chance, at most, that the answer is another class than the smoothed classifier's.
+        """
         return next(self.predict_all([cloud], samples, alpha))
 
     def predict_all(self, clouds: Iterable[Any], samples: int = 1000, alpha: float = 0.001) -> Iterator[int | None]:
-        """`predict` for clouds of one size, in full batches."""
-        Procedure(samples, alpha=alpha)
-        if samples < (needed := math.ceil(math.log2(2 / alpha))):
-            raise WarpcertError(
-                f"{samples} samples cannot decide anything at α = {alpha:g}; at least {needed} are needed"
-            )
-        asked = ((as_cloud(cloud).points, polls.predict(self.smoothing, samples, alpha)) for cloud in clouds)
-        return run_polls(self.classifier, self.smoothing, asked)
+        """`predict` for many clouds, in full batches.
 
+        Args:
+            clouds: Each as for `certify`. They may differ in size.
+            samples: As for `predict`.
+            alpha: As for `predict`.
+        """
+        return (answer.prediction for answer in self.poll_all(clouds, samples, alpha))
 
-def certify_clouds(
-    classifier: Classifier,
-    smoothings: Sequence[Smoothing],
-    procedure: Procedure,
-    clouds: Sequence[Cloud],
-    indices: Sequence[int],
-) -> Iterator[list[Certificate]]:
-    """For each cloud in turn, a certificate at each σ. The smoothings differ in σ alone."""
-    asked = (
-        (cloud.points, polls.certify(smoothings, procedure, index, Extent.of(cloud.points.numpy())))
-        for cloud, index in zip(clouds, indices)
-    )
-    for cloud, certificates in zip(clouds, run_polls(classifier, smoothings[0], asked)):
-        yield [replace(certificate, frame=cloud.frame) for certificate in certificates]
+    def poll_all(self, clouds: Iterable[Any], samples: int = 1000, alpha: float = 0.001) -> Iterator[Prediction]:
+        """`predict_all` with the evidence: each answer has its `prediction`, and its `votes` by class.
+
+        Args:
+            clouds: As for `predict_all`.
+            samples: As for `predict`.
+            alpha: As for `predict`.
+        """
+        procedure, inputs = Procedure(samples, alpha=alpha), map(self._input, clouds)
+        prediction_looks(procedure)  # Refuses too few samples now, not at the first answer.
+        batches = iter(lambda: list(islice(inputs, _AT_ONCE)), [])
+        return (
+            answer for some in batches for answer in predict_clouds(self.classifier, self.smoothing, procedure, some)
+        )
+
+    def _input(self, given: Any) -> Cloud:
+        cloud = as_cloud(given)
+        assumptions.check_scale(cloud.points, self.classifier.card, on_purpose=isinstance(given, Cloud))
+        return cloud

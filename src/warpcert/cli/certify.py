@@ -1,16 +1,18 @@
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
-from warpcert.cli import options as o
+from warpcert.cli import options, output
+from warpcert.cli.options import in_results, in_voting
 from warpcert.errors import WarpcertError
+from warpcert.units import numbers
 
 
 def certify(
-    context: Context,
-    inputs: o.Inputs,
-    model: o.Model,
-    deformation: o.Deformation = None,
+    data: options.Data,
+    model: options.Model,
+    where: options.Where,
+    deformation: options.Deformation = None,
     sigma: Annotated[
         str | None,
         Option(
@@ -20,50 +22,34 @@ def certify(
     radius: Annotated[
         str | None, Option(help="Only ask whether this radius holds, as in 10deg or 20deg+0.2, and stop early.")
     ] = None,
-    protocol: o.Protocol = "default",
-    samples: o.Samples = 1000,
-    selection_samples: Annotated[int, Option(help="Noisy copies that choose the class first.")] = 100,
-    alpha: o.Alpha = 0.001,
-    seed: o.Seed = 0,
-    share: Annotated[bool, Option(help="Reuse draws from one σ to the next.")] = True,
-    at: Annotated[str | None, Option(help="The radii that the table shows; --min-accuracy uses the largest.")] = None,
-    min_accuracy: o.MinAccuracy = None,
-    points: o.Points = None,
-    limit: o.Limit = None,
-    stratified: o.Stratified = False,
-    split: o.Split = "test",
-    variant: o.Variant = None,
-    up: o.Up = None,
-    normalize: o.Normalize = True,
-    weights: o.Weights = None,
-    model_up: o.ModelUp = None,
-    classes: o.Classes = None,
-    k: o.Neighbours = None,
-    pooling: o.Pooling = None,
-    device: o.Device = None,
-    batch_size: o.BatchSize = None,
-    precision: o.Precision = "auto",
-    allow_low_accuracy: o.AllowLowAccuracy = False,
-    shard: o.Shard = None,
-    out: o.Out = None,
-    as_json: o.Json = False,
+    protocol: options.Protocol = "default",
+    samples: options.Samples = 1000,
+    selection_samples: Annotated[int, in_voting(help="Noisy copies that choose the class first.")] = 100,
+    alpha: options.Alpha = 0.001,
+    share: Annotated[bool, in_voting(help="Reuse draws from one σ to the next.")] = True,
+    at: Annotated[
+        str | None, in_results(help="The radii that the table shows; --min-accuracy uses the largest.")
+    ] = None,
+    min_accuracy: options.MinAccuracy = None,
+    as_json: options.Json = False,
+    batch_size: options.BatchSize = None,
+    precision: options.Precision = "auto",
 ) -> None:
     """Certify how far each object can be deformed."""
-    from warpcert.certification import Procedure
-    from warpcert.cli import common
-    from warpcert.naming import numbers
-    from warpcert.study.jobs import Job, Smoothings
+    from warpcert.certification.procedure import Procedure
+    from warpcert.study.jobs import Job
+    from warpcert.tasks.certify import Certify, mention_other_noise
 
     if at and radius:
         raise WarpcertError("--at is for curves; with --radius there is only that one radius")
-    procedure, shown = Procedure(samples, selection_samples, alpha, seed, share=share), numbers(at) if at else None
-    name, network = common.model_from(context.params)
-    task = Smoothings.of(network, deformation, sigma, protocol, procedure, radius)
-    common.mention_other_noise(network, task.levels)
-    job = Job.of(
-        name, network, common.data_from(context.params, network), task, precision=precision, batch_size=batch_size
+    procedure, network = Procedure(samples, selection_samples, alpha, data.seed, share=share), model.load()
+    task = Certify.of(
+        network.card, deformation, sigma, protocol=protocol, procedure=procedure, radius=radius, precision=precision
     )
-    for sweep in common.run(job, context.params).sweeps:
+    shown = numbers(at, task.deformation.unit) if at else None
+    mention_other_noise(network.card, set(task.levels))
+    job = Job.of(model.name, network, data.load_for(network.card), task, batch_size)
+    for sweep in output.run(job, where, as_json).sweeps:
         if not as_json:
-            common.show(sweep.table(shown))
-        common.require_accuracy(float(sweep.envelope(max(shown or [0.0]))[0]), min_accuracy)
+            output.show(sweep.table(shown))
+        output.require_accuracy(float(sweep.envelope(max(shown or [0.0]))[0]), min_accuracy)

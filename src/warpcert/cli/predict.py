@@ -1,17 +1,20 @@
+import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
-from warpcert.cli import options as o
+from warpcert.cli import options, output
+from warpcert.cli.options import in_voting
 from warpcert.errors import WarpcertError
+
+log = logging.getLogger(__name__)
 
 
 def predict(
-    context: Context,
-    inputs: o.Inputs,
-    model: o.Model,
-    deformation: o.Deformation = None,
+    data: options.Data,
+    model: options.Model,
+    deformation: options.Deformation = None,
     sigma: Annotated[
         str | None, Option(help="The noise level. Default: the certificate's, else the model's own.")
     ] = None,
@@ -19,60 +22,52 @@ def predict(
         Path | None,
         Option(metavar="CERTIFICATE", help="Output of certify --json, or a run: read each scan as it was read then."),
     ] = None,
-    protocol: Annotated[str | None, Option(help="default or paper. Default: the certificate's.")] = None,
-    samples: o.Samples = 1000,
-    alpha: o.Alpha = 0.001,
-    points: o.Points = None,
-    limit: o.Limit = None,
-    stratified: o.Stratified = False,
-    split: o.Split = "test",
-    variant: o.Variant = None,
-    up: o.Up = None,
-    normalize: o.Normalize = True,
-    seed: Annotated[int, Option(help="Seeds the choice of points. The noise is always fresh.")] = 0,
-    weights: o.Weights = None,
-    model_up: o.ModelUp = None,
-    classes: o.Classes = None,
-    k: o.Neighbours = None,
-    pooling: o.Pooling = None,
-    device: o.Device = None,
-    batch_size: o.BatchSize = None,
-    precision: o.Precision = "auto",
-    as_json: o.Json = False,
+    protocol: Annotated[str | None, in_voting(help="default or paper. Default: the certificate's.")] = None,
+    samples: Annotated[int, in_voting(help="The most noisy copies to use. A clear case takes 16.")] = 1000,
+    alpha: options.Alpha = 0.001,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    precision: options.Precision = "auto",
 ) -> None:
     """Classify with the smoothed classifier."""
-    from warpcert.certification import Procedure, SmoothedClassifier
-    from warpcert.cli import common
-    from warpcert.data.loading import load_in_frames
-    from warpcert.progress import say
-    from warpcert.report.predictions import Certificates, predictions
-    from warpcert.report.wording import Table
-    from warpcert.study.jobs import Smoothings
+    from warpcert.certification.procedure import Procedure
+    from warpcert.inference import Classifier
+    from warpcert.report.tables import Table
+    from warpcert.tasks.certify import Certify, mention_other_noise
+    from warpcert.tasks.prediction import Certificates, predictions
 
-    name, network = common.model_from(context.params)
+    procedure, network = Procedure(samples, alpha=alpha), model.load()
+    classifier, card = Classifier(network, device, batch_size, precision), network.card
     if frame:
-        certificates = Certificates(frame, network, deformation, sigma, protocol)
-        data = load_in_frames(inputs, certificates.frame, split, variant, limit)
-        smoothings = [certificates.smoothing(cloud.name) for cloud in data.clouds]
+        certificates = Certificates(frame, classifier, deformation, sigma, protocol)
+        dataset = data.load_in_frames(certificates.frame, card)
+        smoothings = [certificates.smoothing(cloud.name) for cloud in dataset.clouds]
     else:
-        levels = Smoothings.of(
-            network, deformation, sigma, protocol or "default", Procedure(samples, alpha=alpha)
-        ).levels
+        levels = Certify.of(card, deformation, sigma, protocol=protocol or "default", procedure=procedure).levels
         if len(levels) > 1:
             raise WarpcertError("predict needs one --sigma: the one that was certified")
-        data = common.data_from(context.params, network)
-        smoothings = list(levels) * len(data)
-        say("Without --frame each scan is sampled and normalised afresh, which no earlier certificate covers.")
-    common.mention_other_noise(network, smoothings)
-    smoothed = SmoothedClassifier(network, smoothings[0], device=device, batch_size=batch_size, precision=precision)
-    data = data.adapted(network.card.normalization, network.card.classes)
-    records = predictions(smoothed, data, smoothings, samples, alpha)
+        dataset = data.load_for(card)
+        smoothings = [levels[0]] * len(dataset)
+        log.info("Without --frame each scan is sampled and normalised afresh, which no earlier certificate covers.")
+    mention_other_noise(card, set(smoothings))
+    records = predictions(classifier, dataset, smoothings, procedure)
     if as_json:
-        return common.print_records({**record, "model": name} for record in records)
-    rows = [
-        [r["name"], "abstains" if r["prediction"] is None else r["class_name"] or str(r["prediction"])] for r in records
-    ]
+        output.print_records({**record, "model": model.name} for record in records)
+        return
+    rows = [_row(record, dataset.classes) for record in records]
     note = f"Each answer differs from the smoothed classifier's with probability at most {alpha:g}."
-    return common.show(
-        Table(f"{name}, smoothed against {smoothings[0].deformation.name}", ["object", "class"], rows, note)
-    )
+    if any(row[1] == "abstains" for row in rows):
+        note += f" Where it abstains the vote was too close to call: try --samples {10 * samples}."
+    title = f"{model.name}, smoothed against {smoothings[0].deformation.name}"
+    output.show(Table(title, ["object", "class", "votes"], rows, note))
+
+
+def _row(record: dict[str, Any], classes: tuple[str, ...] | None) -> list[str]:
+    def name(label: int) -> str:
+        return classes[label] if classes else str(label)
+
+    leaders = sorted(record["votes"].items(), key=lambda pair: -pair[1])[:2]
+    votes = ", ".join(f"{name(label)} {count:,}" for label, count in leaders)
+    answer = "abstains" if record["prediction"] is None else name(record["prediction"])
+    return [record["name"], answer, f"{votes} of {record['samples']:,}"]

@@ -1,51 +1,63 @@
+import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from warpcert.cli import options as o
+from warpcert.cli import options, output
+from warpcert.cli.options import in_hardware
+from warpcert.progress import duration
+
+if TYPE_CHECKING:
+    from warpcert.study.jobs import Job
+    from warpcert.study.runner import Execution
+
+log = logging.getLogger(__name__)
 
 
 def study(
     file: Annotated[Path, Argument(metavar="STUDY.toml")],
-    out: Annotated[
-        Path | None, Option(metavar="RUN", help="Where to store it. Default: the study's name, as .sqlite.")
-    ] = None,
+    where: options.Where,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the study, count its evaluations and time a trial.")
     ] = False,
-    shard: o.Shard = None,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on Ray: local, auto or host:port.")] = None,
-    device: o.Device = None,
-    batch_size: o.BatchSize = None,
-    allow_low_accuracy: o.AllowLowAccuracy = False,
+    ray: Annotated[str | None, in_hardware(metavar="ADDRESS", help="Run on Ray: local, auto or host:port.")] = None,
+    batch_size: options.BatchSize = None,
 ) -> None:
-    """Run many models, datasets and deformations; resumable."""
-    from warpcert.api import run_study
-    from warpcert.cli.common import show
-    from warpcert.progress import duration, say
-    from warpcert.report.wording import Table
-    from warpcert.study.definition import load_study
-    from warpcert.study.estimate import estimate
-    from warpcert.study.runner import check_jobs, choose_devices
+    """Run many models, datasets and deformations; resumable.
 
+    Without --out, the run is stored under the study's name, as .sqlite.
+    """
+    from warpcert.report import Results
+    from warpcert.study.definition import load_study
+    from warpcert.study.runner import run_jobs
+
+    jobs = load_study(file, batch_size)
     if dry_run:
-        jobs, devices = load_study(file, batch_size), choose_devices(device)
-        check_jobs(jobs, devices[0], allow_low_accuracy)
-        costs, names = estimate(jobs, devices[0]), ["kind", "model", "dataset", "points", "deformation", "objects"]
-        rows = [
-            [*(str(job.settings[name]) for name in names), f"{cost.evaluations:,}", duration(cost.seconds)]
-            for job, cost in zip(jobs, costs)
-        ]
-        evaluations, seconds = map(sum, zip(*costs))
-        hardware = ", ".join(map(str, devices))
-        total = f"In all {evaluations:,} evaluations, and about {duration(seconds / len(devices))} on {hardware}."
-        return show(Table(f"{file} is valid", [*names, "evaluations", "time"], rows, total))
-    out = out or Path(file.with_suffix(".sqlite").name)
-    results = run_study(
-        file, out, shard=shard, device=device, ray=ray, batch_size=batch_size, allow_low_accuracy=allow_low_accuracy
-    )
-    asked = [sweep.table() for sweep in results.sweeps if sweep.settings["asked_radius"]]
-    tables = [*results.acr_tables(), *asked, *(series.table() for series in results.verifications)]
-    show("\n\n".join(map(str, tables)))
-    return say(f"Stored. For figures, run: warpcert report {out}")
+        _show_costs(file, jobs, where)
+        return
+    where = replace(where, out=where.out or file.with_suffix(".sqlite").name, ray=ray)
+    results = Results(run_jobs(jobs, where))
+    answers = [sweep.table() for sweep in results.sweeps if sweep.asked]
+    tables = [*results.acr_tables(), *answers, *(series.table() for series in results.verifications)]
+    output.show("\n\n".join(map(str, tables)))
+    log.info(f"Stored. For figures, run: warpcert report {where.out}")
+
+
+def _show_costs(file: Path, jobs: list["Job"], where: "Execution") -> None:
+    from warpcert.report.tables import Table
+    from warpcert.study.estimate import estimate
+    from warpcert.study.runner import check_jobs
+
+    workers = where.workers()
+    settings = check_jobs(jobs, workers[0], where.allow_low_accuracy)
+    costs, rows = estimate(jobs, workers[0]), []
+    for own, cost in zip(settings, costs):
+        what = own.kind, own.labels.model, own.labels.dataset, own.points, own.deformation, own.objects
+        rows.append([*map(str, what), f"{cost.evaluations:,}", duration(cost.seconds)])
+    evaluations, seconds = map(sum, zip(*costs))
+    hardware = ", ".join(str(worker.device) for worker in workers)
+    total = f"In all {evaluations:,} evaluations, and about {duration(seconds / len(workers))} on {hardware}."
+    header = ["kind", "model", "dataset", "points", "deformation", "objects", "evaluations", "time"]
+    output.show(Table(f"{file} is valid", header, rows, total))

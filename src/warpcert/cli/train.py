@@ -1,87 +1,88 @@
+import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from warpcert.cli import options as o
-from warpcert.errors import WarpcertError
+from warpcert.cli import options
+from warpcert.cli.groups import Gathered
+from warpcert.errors import WarpcertError, look_up
+from warpcert.naming import names_code
+
+if TYPE_CHECKING:
+    from warpcert.specs import DataSpec, ModelSpec
+
+log = logging.getLogger(__name__)
+in_noise = partial(Option, rich_help_panel="Noise")
+in_recipe = partial(Option, rich_help_panel="Recipe")
 
 
 def train(
-    dataset: Annotated[str, Argument(help="A labelled dataset's file or folder, or modelnet40.")],
+    data: Annotated["DataSpec", Gathered(options.data_spec, split="train")],
+    model: Annotated["ModelSpec", Gathered(options.model_spec, model=None)],
     out: Annotated[Path, Option(help="Where to save the model. The same command resumes.")],
     architecture: Annotated[
         str | None,
         Option(help="pointnet (default), pointnet2, dgcnn, curvenet, a variant of those, or package.module:factory."),
     ] = None,
-    model: Annotated[
-        str | None, Option(help="Fine-tune this checkpoint, bundled model or package.module:factory.")
+    deformation: Annotated[str | None, in_noise(help="Train on the noise that certifies this deformation.")] = None,
+    sigma: Annotated[
+        str | None, in_noise(help="The noise level; for a composition, one for each part: 0.6+0.2.")
     ] = None,
-    weights: o.Weights = None,
-    model_up: o.ModelUp = None,
-    classes: o.Classes = None,
-    deformation: Annotated[str | None, Option(help="Train on the noise that certifies this deformation.")] = None,
-    sigma: Annotated[str | None, Option(help="The noise level; for a composition, one for each part: 0.6+0.2.")] = None,
-    protocol: o.Protocol = "default",
-    consistency: Annotated[float, Option(help="Weight of the consistency loss, such as 2.")] = 0.0,
-    points: Annotated[
-        int | None, Option(help="Points to a cloud. Default: the model's, else 1024 on a GPU and 128 on a CPU.")
-    ] = None,
-    epochs: int = 30,
-    batch_size: int = 128,
-    learning_rate: Annotated[float | None, Option(help="Default: 0.008, or 0.002 from trained weights.")] = None,
-    stretch: Annotated[float, Option(help="Augment by scaling each axis by up to this much.")] = 0.08,
-    mirror: Annotated[bool, Option("--mirror", help="Augment by mirroring x and y at random.")] = False,
-    validation: Annotated[float, Option(help="The share of the objects that is held out.")] = 0.05,
-    mixed_precision: bool = True,
-    split: o.Split = "train",
-    variant: o.Variant = None,
-    limit: o.Limit = None,
-    stratified: o.Stratified = False,
-    up: o.Up = None,
-    normalize: o.Normalize = True,
-    seed: o.Seed = 0,
-    device: o.Device = None,
+    protocol: Annotated[str, in_noise(help="default, or paper for 3DeformRS's noise.")] = "default",
+    consistency: Annotated[float, in_noise(help="Weight of the consistency loss, such as 2.")] = 0.0,
+    epochs: Annotated[int, in_recipe(help="Passes over the objects.")] = 30,
+    batch_size: Annotated[int, in_recipe(help="Objects in a step.")] = 128,
+    learning_rate: Annotated[float | None, in_recipe(help="Default: 0.008, or 0.002 from trained weights.")] = None,
+    stretch: Annotated[float, in_recipe(help="Augment by scaling each axis by up to this much.")] = 0.08,
+    mirror: Annotated[bool, in_recipe("--mirror", help="Augment by mirroring x and y at random.")] = False,
+    validation: Annotated[float, in_recipe(help="The share of the objects that is held out.")] = 0.05,
+    mixed_precision: Annotated[bool, in_recipe(help="Use bfloat16 where the hardware has it.")] = True,
+    device: options.Device = None,
 ) -> None:
-    """Train a classifier, plain or on a smoothing's noise."""
+    """Train a classifier, plain or on a smoothing's noise.
+
+    It starts afresh from --architecture, or fine-tunes --model. Without --points or a model that says, clouds have
+    128 points on a CPU and 1024 on a GPU.
+    """
     import torch
 
-    import warpcert as wc
-    from warpcert.data.classes import class_names
-    from warpcert.errors import look_up
+    from warpcert import training
+    from warpcert.checkpoints.files import TRAINED_MODEL
     from warpcert.models import ARCHITECTURES
-    from warpcert.naming import names_code
     from warpcert.ops.devices import choose_device
-    from warpcert.progress import say
+    from warpcert.smoothing.choice import smoothing_for
 
-    if architecture and model:
+    if architecture and model.source:
         raise WarpcertError("give --architecture to start afresh or --model to fine-tune, not both")
     if (deformation is None) != (sigma is None):
         raise WarpcertError("--deformation and --sigma go together")
-    if out.is_dir():
-        raise WarpcertError(f"{out} is a folder; --out names the model's file")
-    smoothing = wc.smoothing_for(deformation, sigma, protocol) if deformation and sigma else None
-    rate = learning_rate or (0.002 if weights or (model and not names_code(model)) else 0.008)
-    recipe = wc.Recipe(epochs, batch_size, rate, consistency, stretch, mirror, validation, mixed_precision, seed)
+    TRAINED_MODEL.check(out, [*data.files, *model.files])
+    smoothing = smoothing_for(deformation, sigma, protocol) if deformation and sigma else None
+    is_trained = model.weights or (model.source and not names_code(model.source))
+    recipe = training.Recipe(
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate or (0.002 if is_trained else 0.008),
+        consistency=consistency,
+        stretch=stretch,
+        mirror=mirror,
+        validation=validation,
+        mixed_precision=mixed_precision,
+        seed=data.seed,
+    )
     start: str | torch.nn.Module = (architecture or "pointnet").lower()
-    if model or names_code(architecture or ""):
-        torch.manual_seed(seed)  # A factory's initial weights must be the same on resuming.
-        start = loaded = wc.load_model(model or architecture or "", weights, up=model_up, classes=class_names(classes))
-        points = points or loaded.card.points
+    points = model.points
+    if model.source or names_code(architecture or ""):
+        torch.manual_seed(data.seed)  # A factory's initial weights must be the same on resuming.
+        start = loaded = replace(model, source=model.source or architecture or "").load()
+        points = loaded.card.points
     else:
         look_up("architecture", str(start), ARCHITECTURES)
     points = points or (128 if choose_device(device).type == "cpu" else 1024)
-    data = wc.load_dataset(
-        dataset,
-        split,
-        max(points, 1024),
-        limit=limit,
-        stratified=stratified,
-        up=up,
-        normalize=normalize,
-        variant=variant,
-        seed=seed,
-    )
-    say(f"Training on {len(data):,} objects of {data.name}, at {points} points")
-    wc.train(start, data, smoothing, points=points, recipe=recipe, out=out, device=device)
-    say(f"Saved {out}")
+    dataset = data.load(max(points, 1024))
+    log.info(f"Training on {len(dataset):,} objects of {dataset.name}, at {points} points")
+    training.train(start, dataset, smoothing, points=points, recipe=recipe, out=out, device=device)
+    log.info(f"Saved {out}")

@@ -1,13 +1,15 @@
 """The one place where an up axis is converted. Inside warpcert z is up."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from warpcert.errors import look_up
 
-Points = TypeVar("Points", np.ndarray, Tensor)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Points = TypeVar("Points", np.ndarray, "Tensor")
 
 # For each up axis: where x, y and z come from, and which of them is negated. Each is a rotation, never a mirror.
 _TURNS: dict[str, tuple[list[int], int | None]] = {

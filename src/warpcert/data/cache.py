@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from warpcert.data.cloud import Cloud, Frame
+from warpcert.data.cloud import Cloud
+from warpcert.data.frame import Frame
 from warpcert.storage import write_atomically
 
 #: Raise this when the points chosen from a file change, so that older samples are not reused.

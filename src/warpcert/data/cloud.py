@@ -10,10 +10,10 @@ from torch import Tensor
 
 from warpcert import ops
 from warpcert.data.axes import checked_axis, from_z_up, to_z_up
+from warpcert.data.frame import MAX_POINTS, Frame, RowOrder
 from warpcert.errors import WarpcertError, first_line, look_up, require_between
 
 DEFAULT_POINTS = 1024
-MAX_POINTS = 100_000
 #: Larger scans are thinned to this many points, at random, before farthest-point sampling.
 _THINNED = 2**18
 #: Sums and differences of larger coordinates overflow.
@@ -33,74 +33,15 @@ class Scan(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
-    """Takes a scan's vertices to the model's points: choose, subtract `centre`, divide by `scale`, turn z up."""
-
-    centre: tuple[float, ...]
-    scale: float
-    up: str
-    source_points: int
-    #: Each point's row in the scan, or for a mesh the three corners of its triangle.
-    chosen: np.ndarray
-    #: For a mesh, each point's weight on its corners.
-    weights: np.ndarray | None = None
-    #: Rows left out for not being finite.
-    dropped: int = 0
-
-    def pick(self, vertices: np.ndarray) -> np.ndarray:
-        if len(vertices) != self.source_points:
-            raise WarpcertError(
-                f"the frame was made for {self.source_points:,} points in a fixed order, not {len(vertices):,}"
-            )
-        picked = vertices[self.chosen].astype(np.float64)
-        return picked if self.weights is None else (picked * self.weights[..., None]).sum(1)
-
-    def apply(self, vertices: np.ndarray) -> Tensor:
-        points = to_z_up((self.pick(vertices) - self.centre) / self.scale, self.up)
-        if np.isfinite(points).all() and np.abs(points).max() > np.finfo(np.float32).max:
-            raise WarpcertError("its coordinates are too large for float32 unless they are normalised")
-        return checked_points(np.ascontiguousarray(points, dtype=np.float32))
-
-    def scan_length(self, radius: float, per_point: bool) -> float:
-        """A radius in the scan's units. Noise on a row that several chosen points use counts that many times."""
-        if not per_point:
-            return radius * self.scale
-        uses = np.bincount(self.chosen.ravel(), None if self.weights is None else self.weights.ravel())
-        return radius * self.scale / max(1.0, float(np.sqrt(np.max(uses))))
-
-    def to_json(self) -> dict[str, Any]:
-        """`chosen` is a count where the points are simply the first rows."""
-        first_rows = np.array_equal(self.chosen, np.arange(len(self.chosen)))
-        chosen = len(self.chosen) if first_rows else self.chosen.tolist()
-        return {**vars(self), "chosen": chosen, "weights": None if self.weights is None else self.weights.tolist()}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Frame":
-        try:
-            chosen, weights = fields["chosen"], fields["weights"]
-            x, y, z = map(float, fields["centre"])
-            frame = cls(
-                (x, y, z),
-                float(fields["scale"]),
-                checked_axis(fields["up"]),
-                int(fields["source_points"]),
-                np.arange(min(chosen, MAX_POINTS)) if isinstance(chosen, int) else np.array(chosen, np.int64),
-                None if weights is None else np.array(weights, np.float64),
-                int(fields["dropped"]),
-            )
-            if not (frame.scale > 0 and 0 <= frame.chosen.min() <= frame.chosen.max() < frame.source_points):
-                raise ValueError("its scale or its chosen points are out of range")
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise WarpcertError(f"not a valid frame: {first_line(error)}") from error
-        return frame
-
-
-@dataclass(frozen=True, eq=False)
 class Cloud:
     #: (points, 3), float32, z up.
     points: Tensor
     frame: Frame
     name: str = ""
+
+    @classmethod
+    def in_frame(cls, vertices: np.ndarray, frame: Frame, name: str) -> "Cloud":
+        return cls(checked_points(frame.apply(vertices)), frame, name)
 
     def normalized(self, normalization: str) -> "Cloud":
         """Centre and scale the cloud anew, and record that in its frame."""
@@ -164,7 +105,8 @@ def fit_cloud(
         raise WarpcertError("all its points are the same point")
     centre, scale = _centre_and_scale(picked, normalization)
     frame = replace(frame, centre=tuple(centre.tolist()), scale=scale)
-    return Cloud(frame.apply(vertices), frame, name)
+    cloud = Cloud.in_frame(vertices, frame, name)
+    return replace(cloud, frame=replace(frame, order=RowOrder.of(cloud.points.numpy())))
 
 
 def _centre_and_scale(points: np.ndarray, normalization: str) -> tuple[np.ndarray, float]:

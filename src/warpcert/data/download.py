@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpcert.data.cache import cache_folder, sha256_of
-from warpcert.data.files import blame
 from warpcert.data.limits import MAX_BYTES
-from warpcert.errors import WarpcertError, first_line, look_up
+from warpcert.errors import WarpcertError, blame, first_line, look_up
 from warpcert.progress import Progress
 
 

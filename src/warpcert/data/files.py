@@ -1,8 +1,7 @@
 """Reading one file, whatever its format."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from warpcert.data.cloud import Scan
@@ -20,9 +19,7 @@ from warpcert.data.formats.raw import read_raw
 from warpcert.data.formats.stl import read_stl
 from warpcert.data.formats.tables import read_table
 from warpcert.data.limits import check_file
-from warpcert.errors import WarpcertError, first_line
-
-__all__ = ["blame", "check_file", "read_scan"]
+from warpcert.errors import WarpcertError, blame
 
 #: Formats that say which values are x, y and z.
 _READERS: dict[str, Callable[[Path], Scan]] = {
@@ -41,19 +38,6 @@ _COLUMN_READERS: dict[str, Callable[[Path, Columns], Scan]] = {
     **dict.fromkeys((*XYZ_FIRST_SUFFIXES, ".txt", ".csv", ".tsv"), read_table),
     **dict.fromkeys(ARRAY_SUFFIXES, read_array),
 }
-
-
-@contextmanager
-def blame(source: object) -> Iterator[None]:
-    """Name the source in any error. Readers raise all kinds on a damaged file."""
-    try:
-        yield
-    except WarpcertError as error:
-        raise WarpcertError(str(error) if str(error).startswith(str(source)) else f"{source}: {error}") from error
-    except Exception as error:
-        raise WarpcertError(
-            f"{source}: cannot be read, it may be damaged or cut short ({first_line(error)})"
-        ) from error
 
 
 def read_scan(path: Path, *, columns: GivenColumns = None) -> Scan:

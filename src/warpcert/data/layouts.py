@@ -11,9 +11,8 @@ import numpy as np
 from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN, read_lines
 from warpcert.data.columns import Columns
 from warpcert.data.download import DOWNLOADS, fetch, unpack
-from warpcert.data.files import blame
 from warpcert.data.formats.arrays import ARRAY_SUFFIXES, find_array, open_arrays, points_array
-from warpcert.errors import WarpcertError, look_up
+from warpcert.errors import WarpcertError, blame, look_up
 
 SPLITS = ("train", "test", "val")
 #: Files that come with clouds and are not clouds. Any other file in a dataset's folder must be readable.

@@ -13,13 +13,14 @@ import torch
 
 from warpcert.data.axes import checked_axis
 from warpcert.data.cache import cached_sample
-from warpcert.data.cloud import DEFAULT_POINTS, MAX_POINTS, Cloud, Frame, Scan, fit_cloud, unit_of
+from warpcert.data.cloud import DEFAULT_POINTS, Cloud, Scan, fit_cloud, unit_of
 from warpcert.data.columns import Columns, GivenColumns, checked_columns
 from warpcert.data.dataset import Dataset
-from warpcert.data.files import blame, read_scan
+from warpcert.data.files import read_scan
 from warpcert.data.formats.arrays import coordinates, to_numpy
+from warpcert.data.frame import MAX_POINTS, Frame
 from warpcert.data.layouts import Entry, Source, array_source, open_source
-from warpcert.errors import WarpcertError, require_between
+from warpcert.errors import WarpcertError, blame, require_between, whole_number
 from warpcert.progress import Progress
 
 _MAX_DATASET_POINTS = 500_000_000
@@ -53,7 +54,7 @@ def load_cloud(
     with blame(content if isinstance(content, Path) else "the array"):
         scan = _scan(content, chosen)
         if frame is not None:
-            return Cloud(frame.apply(scan.vertices), frame, name)
+            return Cloud.in_frame(scan.vertices, frame, name)
         return fit_cloud(scan, name, points, up, "sphere" if normalize else "none", seed)
 
 
@@ -85,7 +86,7 @@ def load_dataset(
         variant: Which of a dataset's versions to read, such as modelnet10 or obj_bg.
         seed: Seeds the stratified sample, the sampling of meshes, and the thinning of very large clouds.
     """
-    require_between("seed", seed, 0, 2**63)
+    seed = whole_number("seed", seed, 0, 2**63)
     parts = _sources(source, split, variant, columns)
     everything = [(part, entry) for part in parts for entry in part.entries]
     if not everything:
@@ -265,6 +266,6 @@ def load_in_frames(
         frame = frame_for(name)
         with blame(content if isinstance(content, Path) else name):
             vertices = read_scan(content, columns=part.columns).vertices if isinstance(content, Path) else content
-            clouds.append(Cloud(frame.apply(vertices), frame, name))
+            clouds.append(Cloud.in_frame(vertices, frame, name))
     labels = [entry.label for _, entry in everything]
     return Dataset(clouds, labels, range(len(clouds)), parts[0].classes, name=_name(source))

@@ -1,18 +1,35 @@
-"""A deformation is pure geometry: points and parameters in, points out."""
+"""A deformation is pure geometry, with a declaration of what measures it and which noise certifies it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from warpcert.errors import WarpcertError
+from warpcert.units import Unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 #: `(x, y, z, *parameters) -> (x, y, z)`, written with arithmetic that broadcasts.
 Geometry = Callable[..., tuple[Any, Any, Any]]
-Unit = Literal["rad", "length", "ratio"]
+
+
+class Alone(NamedTuple):
+    """The noise that certifies a deformation by itself, and the σ that are swept unless others are given."""
+
+    noise: str
+    grid: tuple[float, ...] = (0.1, 0.2, 0.3, 0.4, 0.6, 0.8)
+
+
+class AsPart(NamedTuple):
+    """How a deformation is certified together with others. They must share a family, and differ in their roles."""
+
+    noise: str
+    typical_sigma: float
+    role: str
+    families: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -26,38 +43,51 @@ class Deformation:
     #: Every point has parameters of its own.
     per_point: bool = False
     parts: tuple["Deformation", ...] = ()
+    #: Its size is an angle of rotation, so that π covers all of it.
+    rotation: bool = False
+    #: What its size is measured in, where `unit` alone would mislead.
+    measure: str = ""
+    noise: Alone = Alone("gaussian")
+    #: What 3DeformRS uses, where that differs.
+    paper_noise: Alone | None = None
+    as_part: AsPart | None = None
 
     def size(self, points: int) -> int:
         """How many parameters deform a cloud of this many points."""
         return len(self.parameters) * (points if self.per_point else 1)
 
-    def __call__(self, points: Any, parameters: Any) -> Tensor:
-        """Deform `points` (..., N, 3) by `parameters` (..., size). The leading axes broadcast."""
+    def __call__(self, points: Any, parameters: Any) -> "Tensor":
+        """Deform clouds. The leading axes broadcast, and gradients flow to both arguments.
+
+        Args:
+            points: (..., N, 3), as a tensor or an array.
+            parameters: (..., size), with angles in radians.
+        """
+        import torch  # Not at the top: reading a run needs the declarations, and no PyTorch.
+
         points = torch.as_tensor(points)
         points = points if points.is_floating_point() else points.double()
         parameters = torch.atleast_1d(torch.as_tensor(parameters, dtype=points.dtype, device=points.device))
-        if parameters.shape[-1] != (size := self.size(points.shape[-2])):
+        size = self.size(points.shape[-2])
+        if parameters.shape[-1] != size:
             raise WarpcertError(f"{self.name} takes {size} parameters, not {parameters.shape[-1]}")
         values = parameters.unflatten(-1, (-1, len(self.parameters))).unbind(-1)
-        return torch.stack(torch.broadcast_tensors(*self.geometry(*points.unbind(-1), *values)), -1)
+        # Copies, since a user's function may change its arguments in place.
+        arguments = [argument.clone() for argument in (*points.unbind(-1), *values)]
+        return torch.stack(torch.broadcast_tensors(*self.geometry(*arguments)), -1)
 
-    def signature(self) -> str:
-        """A digest of what it does to one cloud, so that a changed function is not taken for the old one."""
-        steps = torch.arange(1, 13, dtype=torch.float64)
-        moved = self(steps.sin().view(4, 3), 0.3 * torch.arange(1, self.size(4) + 1, dtype=torch.float64).cos())
-        return f"{float(moved.flatten() @ steps.sqrt()):.8g}"
+    def behaviour(self) -> tuple[float, ...]:
+        """Digests of what it does, near and far, so that a changed function is not taken for the old one."""
+        steps = np.arange(1.0, 13)
+        cloud, parameters = np.sin(steps).reshape(4, 3), 0.3 * np.cos(np.arange(1.0, self.size(4) + 1))
+        scales = [(1, 1), (1, -1), (1, 0.03), (1, 20), (1, -20), (1, 1000), (1000, 1)]
+        moved = [self(size * cloud, reach * parameters).nan_to_num(0, 0, 0).numpy() for size, reach in scales]
+        return tuple(float(points.ravel() @ np.sqrt(steps)) for points in moved)
 
-    def check_additive(self) -> None:
-        """Refuse a deformation whose parameters do not add, trying small and large ones on seeded clouds."""
-        generator = torch.Generator().manual_seed(0)
-        draw = partial(torch.randn, generator=generator, dtype=torch.float64)
-        for scale in (0.0, 0.01, 0.3, 1.0, 3.0):
-            points = draw(64, 16, 3)
-            first, second = scale * draw(2, 64, self.size(16))
-            stepwise, at_once = self(self(points, first), second), self(points, first + second)
-            if not torch.allclose(stepwise, at_once if scale else points, rtol=1e-9, atol=1e-9):
-                fault = "δ then ε differs from δ + ε" if scale else "zero parameters move the points"
-                raise WarpcertError(f"{self.name} is declared additive, but {fault}")
+    @property
+    def components(self) -> tuple["Deformation", ...]:
+        """The parts of a composition, or else itself."""
+        return self.parts or (self,)
 
 
 def compose(parts: Sequence[Deformation]) -> Deformation:
@@ -65,13 +95,22 @@ def compose(parts: Sequence[Deformation]) -> Deformation:
     names = [part.name for part in parts]
     if len(set(names)) < len(names) or any(part.per_point for part in parts):
         raise WarpcertError(f"cannot compose {'+'.join(names)}: a part is repeated or has parameters per point")
-    parameters = tuple(f"{part.name} {name}" for part in parts for name in part.parameters)
-    unit: Unit = "rad" if all(part.unit == "rad" for part in parts) else "ratio"
-    return Deformation("+".join(names), partial(_in_order, tuple(parts)), parameters, unit, parts=tuple(parts))
+    return Deformation(
+        name="+".join(names),
+        geometry=_InOrder(tuple(parts)),
+        parameters=tuple(f"{part.name} {name}" for part in parts for name in part.parameters),
+        unit="rad" if all(part.unit == "rad" for part in parts) else "ratio",
+        parts=tuple(parts),
+    )
 
 
-def _in_order(parts: Sequence[Deformation], x: Any, y: Any, z: Any, *values: Any) -> tuple[Any, Any, Any]:
-    for part in parts:
-        count = len(part.parameters)
-        (x, y, z), values = part.geometry(x, y, z, *values[:count]), values[count:]
-    return x, y, z
+@dataclass(frozen=True)
+class _InOrder:
+    parts: tuple[Deformation, ...]
+
+    def __call__(self, x: Any, y: Any, z: Any, *values: Any) -> tuple[Any, Any, Any]:
+        for part in self.parts:
+            count = len(part.parameters)
+            x, y, z = part.geometry(x, y, z, *values[:count])
+            values = values[count:]
+        return x, y, z

@@ -22,37 +22,46 @@ class ForeignNetwork(Network):
         super().__init__()
         self.module = module
         self.training = module.training
-        self.channels_first: bool | None = None
+        self._channels_first: bool | None = None
+        self._squeezes = False
+
+    @property
+    def owner(self) -> nn.Module:
+        return self.module
 
     def structure(self) -> object:
         """The layers, and the source of the user's own module classes where it can be read."""
         sources = set()
-        for kind in {
-            type(module) for module in self.module.modules() if not type(module).__module__.startswith("torch.")
-        }:
-            with suppress(OSError, TypeError):
-                sources.add(inspect.getsource(kind))
+        for kind in {type(module) for module in self.module.modules()}:
+            if not kind.__module__.startswith("torch."):
+                with suppress(OSError, TypeError):
+                    sources.add(inspect.getsource(kind))
         return [re.sub(r"0x[0-9a-f]+", "", repr(self.module)), sorted(sources)]
 
     def classify(self, points: Tensor) -> Tensor:
-        if len(points) == 1:  # Many networks squeeze a batch of one away.
-            return self.classify(points.repeat(2, 1, 1))[:1]
-        if self.channels_first is not None:
-            return self._logits(points, self.channels_first)
+        if len(points) > 1:
+            return self._in_its_layout(points)
+        if not self._squeezes:
+            try:
+                return self._in_its_layout(points)
+            except WarpcertError:  # Many networks squeeze a batch of one away.
+                self._squeezes = True
+        return self._in_its_layout(points.repeat(2, 1, 1))[:1]
+
+    def _in_its_layout(self, points: Tensor) -> Tensor:
         failures = []
-        for channels_first in (False, True):
+        for channels_first in (False, True) if self._channels_first is None else (self._channels_first,):
             try:
                 logits = self._logits(points, channels_first)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, MemoryError):
                 raise
             except Exception as error:
-                failures.append(first_line(error))
+                failures.append(f"({first_line(error)})")
             else:
-                self.channels_first = channels_first
+                self._channels_first = channels_first
                 return logits
-        shape = tuple(points.shape)
         raise WarpcertError(
-            f"the model fails on clouds of shape {shape} ({failures[0]}) and transposed ({failures[1]})"
+            f"the model fails on clouds of shape {tuple(points.shape)} {' and transposed '.join(failures)}"
         )
 
     def _logits(self, points: Tensor, channels_first: bool) -> Tensor:

@@ -29,6 +29,10 @@ class Card:
     #: For a model that warpcert trained, the recipe and the validation accuracy.
     training: dict[str, Any] | None = None
 
+    @property
+    def wants_normalising(self) -> bool:
+        return self.normalization != "none"
+
 
 class Network(nn.Module):
     """Maps z-up clouds (batch, points, 3) to logits (batch, classes)."""
@@ -50,6 +54,11 @@ class Network(nn.Module):
     def for_training(cls, classes: int, points: int) -> Self:
         """The default network for clouds of this size."""
         return cls(classes=classes)
+
+    @property
+    def owner(self) -> nn.Module:
+        """The module whose state dict a checkpoint holds."""
+        return self
 
     def structure(self) -> object:
         """All but the weights that decides what the network computes."""

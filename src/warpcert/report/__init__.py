@@ -1,4 +1,4 @@
-"""Curves, tables, figures and the HTML page."""
+"""Curves, tables, figures and the HTML page. It reads runs, and runs no network."""
 
 from warpcert.report.results import Results, load_results
 from warpcert.report.sweep import Sweep

@@ -1,66 +1,84 @@
-"""Results as CSV, JSON Lines, or 3DeformRS's files."""
+"""Results as CSV, JSON Lines or 3DeformRS's files, and deformed objects as PLY."""
 
 import csv
 import io
 import json
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from warpcert.deformations import Deformation
 from warpcert.errors import look_up
-from warpcert.report.legacy import legacy_files
-from warpcert.report.records import records
 from warpcert.report.results import Results
 from warpcert.report.verification import Verification
-from warpcert.report.wording import file_name, spreadsheet_safe
-from warpcert.storage import write_atomically
+from warpcert.report.wording import file_name
+from warpcert.runs.legacy import legacy_files
+from warpcert.runs.settings import CertifySettings
+from warpcert.storage import MARK, Output, write_atomically
+
+_TABLE = Output("a table that warpcert exported", rb"\Aindex,name,label,prediction,[^\n]*,model_hash,")
+_LINES = Output("JSON Lines that warpcert exported", rb'\A\{"index": \d+, "name": [^\n]*"warpcert_version": ')
+_LEGACY = Output("a result file that warpcert exported", rb"\A[^\n]*,guarantee: \w+\r?\nidx,label,")
+_CLOUD = Output("a cloud that warpcert wrote", rb"\Aply\n[^\n]*\ncomment " + MARK.encode())
+#: Left out of CSV: a frame can be longer than a spreadsheet's cell, and the digests mean nothing to a reader.
+_NOT_IN_TABLES = ("frame", "geometry", "model_behaviour")
 
 
-def export(results: Results, path: Path, kind: str | None = None) -> None:
-    """Without `kind`, the suffix decides."""
+def export(results: Results, path: Path, kind: str | None = None, inputs: Sequence[Path] = ()) -> None:
+    """Without `kind`, the suffix decides. None of the `inputs` is replaced."""
     writers = {"csv": _write_table, "jsonl": _write_lines, "json": _write_lines, "3deformrs": _write_legacy}
-    look_up("export format", (kind or path.suffix[1:]).lower(), writers)(results, path)
+    look_up("export format", (kind or path.suffix[1:]).lower(), writers)(results, path, inputs)
 
 
-def _write_lines(results: Results, path: Path) -> None:
+def _write_lines(results: Results, path: Path, inputs: Sequence[Path]) -> None:
+    _LINES.check(path, inputs)
     with write_atomically(path) as file:
         file.writelines(f"{json.dumps(record)}\n".encode() for record in results.records())
 
 
-def _write_table(results: Results, path: Path) -> None:
-    """Frames are left out, since one can be longer than a spreadsheet's cell; JSON Lines has them."""
-    columns = list(
-        {name: None for job in results.jobs for record in islice(records(job), 1) for name in record if name != "frame"}
-    )
-    _write_csv(path, [columns], ([_cell(record.get(name)) for name in columns] for record in results.records()))
+def _write_table(results: Results, path: Path, inputs: Sequence[Path]) -> None:
+    _TABLE.check(path, inputs)
+    names = (name for job in results.jobs for record in islice(job.records(), 1) for name in record)
+    columns = [name for name in dict.fromkeys(names) if name not in _NOT_IN_TABLES]
+    _write_csv(path, chain([columns], ([_cell(record.get(name)) for name in columns] for record in results.records())))
 
 
 def _cell(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | dict) else spreadsheet_safe(value)
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return json.dumps(value) if isinstance(value, list | dict) else value
 
 
-def _write_legacy(results: Results, folder: Path) -> None:
+def _write_legacy(results: Results, folder: Path, inputs: Sequence[Path]) -> None:
     taken: set[str] = set()
-    for job in results.jobs:
-        for name, lines in legacy_files(job) if job.settings["kind"] == "certify" else ():
-            _write_csv(folder / f"{file_name(name, taken)}.csv", lines)
+    for job in results.started(CertifySettings):
+        for name, lines in legacy_files(job):
+            path = folder / f"{file_name(name, taken)}.csv"
+            _LEGACY.check(path, inputs)
+            _write_csv(path, lines)
 
 
-def _write_csv(path: Path, *blocks: Iterable[Iterable[Any]]) -> None:
+def _write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     with write_atomically(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        for block in blocks:
-            csv.writer(text).writerows(block)
+        csv.writer(text).writerows(rows)
         text.detach()
 
 
-def save_counterexamples(series: Verification, deformation: Deformation, folder: Path) -> None:
+def save_counterexamples(series: Verification, deformation: Deformation, folder: Path, inputs: Sequence[Any]) -> None:
     """Each as the network received it: z up, and normalised before it was deformed."""
-    import trimesh
-
     for index, stored, record in zip(series.indices, series.objects, series.records()):
         if record["counterexample"]:
             points = deformation(stored.points.astype(float), record["counterexample"]).numpy()
-            trimesh.PointCloud(points).export(folder / f"{file_name(f'{index}-{stored.name}', set())}.ply")
+            save_cloud(points, folder / f"{file_name(f'{index}-{stored.name}', set())}.ply", inputs)
+
+
+def save_cloud(points: np.ndarray, path: Path, inputs: Sequence[Any]) -> None:
+    _CLOUD.check(path, inputs)
+    header = ["ply", "format binary_little_endian 1.0", f"comment {MARK}", f"element vertex {len(points)}"]
+    header += [f"property float {axis}" for axis in "xyz"] + ["end_header\n"]
+    _CLOUD.write(path, "\n".join(header).encode() + points.astype("<f4").tobytes())

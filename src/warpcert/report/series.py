@@ -1,54 +1,58 @@
 """What sweeps and verifications share: one model's results on one dataset for one deformation."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import pandas as pd
 
-from warpcert.report.records import records
-from warpcert.study.store import StoredJob
+from warpcert.report.tables import Table
+from warpcert.runs.jobs import SomeSettings, StoredJob
 
 
-class Series:
+class Series(ABC, Generic[SomeSettings]):
     """Covers the objects that all of its jobs have finished."""
 
-    def __init__(self, jobs: Sequence[StoredJob]) -> None:
+    def __init__(self, jobs: Sequence[StoredJob[SomeSettings]]) -> None:
         self.jobs, self.settings = jobs, jobs[0].settings
-        self.label: str = self.settings["model"]
-        self.indices = np.array(
-            sorted(set.intersection(*(set(job.rows["object"].unique().tolist()) for job in jobs))), np.int64
-        )
+        self.label = self.settings.labels.model
+        finished = set.intersection(*(set(job.rows["object"].unique().tolist()) for job in jobs))
+        self.indices = np.array(sorted(finished), np.int64)
         self.objects = [jobs[0].objects[index] for index in self.indices]
         self.labelled = all(stored.label is not None for stored in self.objects)
         self.labels = np.array([-1 if stored.label is None else stored.label for stored in self.objects], np.int64)
 
+    @abstractmethod
+    def table(self) -> Table:
+        """What the command line prints."""
+
     def records(self) -> Iterator[dict[str, Any]]:
         """The objects that `--json` prints."""
         for job in self.jobs:
-            yield from records(job)
+            yield from job.records()
 
     def to_dataframe(self) -> pd.DataFrame:
+        """`records`, with a column for each field."""
         return pd.DataFrame(self.records())
 
     def class_name(self, number: int) -> str:
-        return self.settings["classes"][number] if self.settings["classes"] else str(number)
+        return self.settings.classes[number] if self.settings.classes else str(number)
 
     @property
     def title(self) -> str:
-        size = f" at {self.settings['points']} points" if self.settings["points"] else ""
-        count = f"{len(self.objects):,} object{'s' * (len(self.objects) != 1)}"
-        return f"{self.settings['deformation']}: {self.settings['model']} on {self.settings['dataset']}, {count}{size}"
+        settings, labels = self.settings, self.settings.labels
+        size = f" at {settings.points} points" if settings.points else ""
+        count = "1 object" if len(self.objects) == 1 else f"{len(self.objects):,} objects"
+        return f"{settings.deformation}: {labels.model} on {labels.dataset}, {count}{size}"
 
     def _column(self, name: str) -> np.ndarray:
         """(objects, levels), with the jobs' levels side by side."""
-        blocks = [job.rows[name].to_numpy()[job.rows["object"].isin(self.indices)] for job in self.jobs]
-        return np.hstack(
-            [
-                block.reshape(len(self.indices), len(job.settings.get("sigmas", [0])))
-                for job, block in zip(self.jobs, blocks)
-            ]
-        )
+        blocks = []
+        for job in self.jobs:
+            finished = job.rows[name].to_numpy()[job.rows["object"].isin(self.indices)]
+            blocks.append(finished.reshape(len(self.indices), job.settings.levels))
+        return np.hstack(blocks)
 
     def _right(self, predictions: np.ndarray) -> np.ndarray:
         """Without labels, any class counts as right."""
@@ -58,4 +62,5 @@ class Series:
 def share_reaching(radii: np.ndarray, at: np.ndarray) -> np.ndarray:
     """(levels, len(at)): for each column of `radii`, the share that is positive and at least r."""
     limits = np.maximum(at, np.finfo(float).tiny)
-    return np.array([1 - np.searchsorted(column, limits) / len(column) for column in np.sort(radii, 0).T])
+    # A count over a count is the float that a user types: 93 of 100 is 0.93, which 1 − 0.07 is not.
+    return np.array([(len(column) - np.searchsorted(column, limits)) / len(column) for column in np.sort(radii, 0).T])

@@ -1,19 +1,24 @@
 """Certificates over a σ grid: curves, their envelope, the ACR and a table."""
 
+import json
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from warpcert.certification.procedure import checked_alpha
+from warpcert.data.frame import Frame
 from warpcert.errors import WarpcertError
-from warpcert.naming import Numbers, numbers
-from warpcert.report.records import stored_smoothing
 from warpcert.report.series import Series, share_reaching
-from warpcert.report.wording import Table, amount, guarantee_sentence, scale_of, sigma_text
-from warpcert.smoothing import Extent
-from warpcert.study.store import StoredJob
+from warpcert.report.tables import Table
+from warpcert.report.wording import amount, asked_text, axis_label, conditions, guarantee_sentence, scale_of, sigma_text
+from warpcert.runs.jobs import StoredJob
+from warpcert.runs.settings import CertifySettings
+from warpcert.smoothing.confidence import bounds_from_votes
+from warpcert.smoothing.regions import Extent
+from warpcert.units import Numbers, numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,17 +26,22 @@ if TYPE_CHECKING:
 _RESAMPLES = 400
 
 
-class Sweep(Series):
+class Sweep(Series[CertifySettings]):
     """Certificates over a σ grid. Arrays are (objects, σ)."""
 
     @cached_property
     def sigmas(self) -> list[tuple[float, ...]]:
-        return [tuple(sigma) for job in self.jobs for sigma in job.settings["sigmas"]]
+        return [sigma for job in self.jobs for sigma in job.settings.sigmas]
 
     @cached_property
     def radii(self) -> np.ndarray:
         """Zero for errors and abstentions."""
         return self._column("radius") * self._right(self._column("candidate"))
+
+    @property
+    def asked(self) -> bool:
+        """Only one radius was asked about, so there is no curve."""
+        return self.settings.procedure.radius is not None
 
     @property
     def evaluations(self) -> int:
@@ -44,11 +54,19 @@ class Sweep(Series):
         return clean == self.labels if self.labelled and not pd.isna(clean).any() else None
 
     def certified_accuracy(self, radii: Numbers | np.ndarray) -> np.ndarray:
-        """(σ, radii): the share of all objects that is classified correctly with at least that radius."""
-        return share_reaching(self.radii, np.array(numbers(radii)))
+        """(σ, radii): the share of all objects that is classified correctly with at least that radius.
+
+        Args:
+            radii: One or several. An angle may be written as `10deg`.
+        """
+        return share_reaching(self.radii, np.array(numbers(radii, self.settings.unit)))
 
     def envelope(self, radii: Numbers | np.ndarray) -> np.ndarray:
-        """The best of the curves at each radius. No single classifier attains all of it."""
+        """The best of the curves at each radius. No single classifier attains all of it.
+
+        Args:
+            radii: As for `certified_accuracy`.
+        """
         return self.certified_accuracy(radii).max(0)
 
     @cached_property
@@ -71,104 +89,135 @@ class Sweep(Series):
     @cached_property
     def best_level(self) -> int:
         """Which of `sigmas` certifies most: by mean radius, or by share if a radius was asked."""
-        return int((self.radii > 0 if self.settings["asked_radius"] else self.radii).mean(0).argmax())
+        return int((self.radii > 0 if self.asked else self.radii).mean(0).argmax())
 
     @property
     def best_sigma(self) -> tuple[float, ...]:
         return self.sigmas[self.best_level]
 
     def at_alpha(self, alpha: float) -> "Sweep":
-        """The same votes judged at another α, at no evaluation."""
-        if not 0 < alpha < 1:
-            raise WarpcertError(f"α must be between 0 and 1, not {alpha}")
-        if self.settings["stopping_rule"] != "fixed" or self.settings["smoothing"] == "3deformrs":
+        """The same votes judged at another α, at no evaluation.
+
+        Args:
+            alpha: For unlabelled objects it is divided among the σ, as it was at first.
+        """
+        if self.asked or not self.settings.noises:
             raise WarpcertError(
                 "only fixed-size runs with stored votes can be re-scored; this one stopped early or has none"
             )
-        rescored = Sweep([_rescored(job, alpha if self.labelled else alpha / len(self.sigmas)) for job in self.jobs])
+        rescored = Sweep([_rescored(job, checked_alpha(alpha) / job.settings.alpha_split) for job in self.jobs])
         rescored.label = self.label
         return rescored
 
     def round_radii(self) -> list[float]:
         """Up to four round radii that span the results."""
-        top = float(self.radii.max()) * scale_of(self.settings)
+        scale = scale_of(self.settings.unit)
+        top = float(self.radii.max()) * scale
         if top == 0:
             return []
-        steps = [digit * 10.0**power for power in range(-12, 9) for digit in (1, 2, 2.5, 5)]
-        step = (
-            45
-            if self.settings["unit"] == "rad" and 150 < top <= 180
-            else next(step for step in steps if 5 * step > top)
-        )
-        return [step * count / scale_of(self.settings) for count in range(1, 5) if step * count <= top]
+        steps = (digit * 10.0**power for power in range(-12, 9) for digit in (1, 2, 2.5, 5))
+        half_turn = self.settings.unit == "rad" and 150 < top <= 180
+        step = 45 if half_turn else next(step for step in steps if 5 * step > top)
+        return [step * count / scale for count in range(1, 5) if step * count <= top]
 
     def table(self, radii: Numbers | None = None) -> Table:
+        """Certified accuracy at each σ, or for unlabelled objects each one's best certificate.
+
+        Args:
+            radii: The columns to show. Default: round ones that span the results.
+        """
         note = guarantee_sentence(self.settings)
         if not self.labelled:
             return self._table_of_objects(note)
-        if (clean := self.clean_correct) is not None:
-            note = f"Clean accuracy {clean.mean():.1%}. {note}"
-        if self.settings["asked_radius"]:
-            columns = {f"certified at {self.asked}": _percents((self.radii > 0).mean(0))}
-            columns["evaluations an object"] = [f"{mean:,.0f}" for mean in self._column("evaluations").mean(0)]
-        else:
-            at = [0.0, *(self.round_radii() if radii is None else numbers(radii))]
-            shares = self.certified_accuracy(at).T
-            columns = {
-                f"≥ {amount(r, self.settings)}" if r else "certified": _percents(own) for r, own in zip(at, shares)
-            }
-            columns["abstained"] = _percents((self._column("radius") == 0).mean(0))
-            columns["mean radius"] = [amount(mean, self.settings) for mean in self.radii.mean(0)]
-        several = len(self.sigmas) > 1
-        names = [sigma_text(sigma) + " (best)" * (several and sigma == self.best_sigma) for sigma in self.sigmas]
+        if self.clean_correct is not None:
+            note = f"Clean accuracy {self.clean_correct.mean():.1%}. {note}"
+        columns = self._answers() if self.asked else self._curves(radii)
+        names = list(map(sigma_text, self.sigmas))
+        if len(names) > 1:
+            names[self.best_level] += " (best)"
+            names.append("envelope")  # Only curves have a cell for it.
         rows = [list(row) for row in zip(names, *columns.values())]
-        if several and not self.settings["asked_radius"]:
-            rows.append(["envelope", *_percents(shares.max(1)), "", amount(self.acr, self.settings)])
-        return Table(self.title, ["σ", *columns], rows, note)
+        return Table(self.title, ["σ", *columns], rows, note + self._scan_units())
 
-    @property
-    def asked(self) -> str:
-        radius = self.settings["asked_radius"]
-        return amount(radius[0], self.settings) if len(radius) == 1 else sigma_text(radius)
+    def _answers(self) -> dict[str, list[str]]:
+        return {
+            f"certified at {asked_text(self.settings)}": _percents((self.radii > 0).mean(0)),
+            "evaluations an object": [f"{mean:,.0f}" for mean in self._column("evaluations").mean(0)],
+        }
+
+    def _curves(self, radii: Numbers | None) -> dict[str, list[str]]:
+        """A cell for each σ, then one for their envelope."""
+        unit, columns = self.settings.unit, {}
+        at = [0.0, *(self.round_radii() if radii is None else numbers(radii, unit))]
+        for radius, shares in zip(at, self.certified_accuracy(at).T):
+            columns[f"≥ {amount(radius, unit)}" if radius else "certified"] = _percents(np.append(shares, shares.max()))
+        columns["abstained"] = [*_percents((self._column("radius") == 0).mean(0)), ""]
+        columns["mean radius"] = [amount(mean, unit) for mean in [*self.radii.mean(0), self.acr]]
+        return columns
+
+    def _scan_units(self) -> str:
+        """A normalised length is another real length for each object."""
+        sentences = ""
+        for part, size in zip(self.settings.parts, self.settings.procedure.radius or [1.0] * len(self.settings.parts)):
+            if part.unit != "length" or not self.objects[0].frame:
+                continue
+            frames = (Frame.from_json(json.loads(stored.frame or "")) for stored in self.objects)
+            lengths = [frame.scan_length(size, part.per_point) for frame in frames]
+            if set(lengths) != {size}:
+                ends = dict.fromkeys(amount(end, "length", proved=True) for end in (min(lengths), max(lengths)))
+                sentences += f" In the scans' own units, a {part.name} of {size:g} is {' to '.join(ends)}."
+        return sentences
 
     def _table_of_objects(self, note: str) -> Table:
         """Each object at its best σ, which is sound because α was divided among them."""
-        best, rows = self.radii.argmax(1), []
-        for record in self.records():
-            position = int(np.searchsorted(self.indices, record["index"]))
-            if numbers(record["sigma"]) == self.sigmas[best[position]]:
-                answer = "abstains" if record["prediction"] is None else self.class_name(record["prediction"])
-                cells = {
-                    "object": record["name"],
-                    "class": answer,
-                    "radius": amount(record["radius"], self.settings, True),
-                }
-                if "certified" in record:
-                    cells[f"holds at {self.asked}"] = "yes" if record["certified"] else "no"
-                if "scan_radius" in record:
-                    cells["in the scan's units"] = amount(record["scan_radius"], self.settings, True)
-                for part, radius in record.get("part_radii", {}).items():
-                    cells[f"{part} alone"] = amount(radius, {"unit": "ratio" if part == "tapering" else "rad"}, True)
-                rows.append(cells | {"σ": sigma_text(numbers(record["sigma"]))})
+        best = {index: self.sigmas[level] for index, level in zip(self.indices.tolist(), self.radii.argmax(1))}
+        rows = [self._cells(record) for record in self.records() if numbers(record["sigma"]) == best[record["index"]]]
         return Table(self.title, list(rows[0]), [list(row.values()) for row in rows], note)
 
+    def _cells(self, record: dict[str, Any]) -> dict[str, str]:
+        settings = self.settings
+        cells = {
+            "object": record["name"],
+            "class": "abstains" if record["prediction"] is None else self.class_name(record["prediction"]),
+            "radius": amount(record["radius"], settings.unit, proved=True),
+        }
+        if self.asked:
+            cells[f"holds at {asked_text(settings)}"] = "yes" if record["certified"] else "no"
+        if "scan_radius" in record:
+            cells["in the scan's units"] = amount(record["scan_radius"], "length", proved=True)
+        for part, radius in zip(settings.parts, record.get("part_radii", {}).values()):
+            cells[f"{part.name} alone"] = amount(radius, part.unit, proved=True)
+        return cells | {"σ": sigma_text(numbers(record["sigma"]))}
+
     def plot(self) -> "Figure":
-        from warpcert.report.figures import sweep_figure
+        """Each σ's curve, dashed, under their envelope."""
+        from warpcert.report import figures  # Matplotlib is slow to import.
 
-        return sweep_figure(self)
+        curves = figures.curves_by_sigma(self.radii, list(map(sigma_text, self.sigmas)), self.best_level)
+        return figures.curves_figure(self.title, conditions(self.settings), self.axes(), curves)
+
+    def axes(self) -> tuple[str, float, str]:
+        """For a figure: the radius's label, what a radius is multiplied by, and the share's label."""
+        share = "certified accuracy, %" if self.labelled else "objects certified, %"
+        return axis_label(self.settings), scale_of(self.settings.unit), share
 
 
-def _rescored(job: StoredJob, alpha: float) -> StoredJob:
-    levels = [stored_smoothing(job.settings, level) for level in range(len(job.settings["sigmas"]))]
-    needs_cloud = "tapering" in job.settings["deformation"] and job.settings["protocol"] != "paper"
-    extent_of = cache(lambda index: Extent.of(job.objects[index].points) if needs_cloud else Extent(1, 1.0, 1.0))
-    bounds_of = cache(lambda votes, rivals: levels[0].bounds(votes, rivals, job.settings["samples"], alpha))
-    radius_of = cache(lambda level, bounds, extent: levels[level].radius(bounds, extent))
-    rows = job.rows
+def _rescored(job: StoredJob[CertifySettings], alpha: float) -> StoredJob[CertifySettings]:
+    settings, rows = job.settings, job.rows
+    regions = [settings.region(level) for level in range(settings.levels)]
+
+    @cache
+    def extent_of(index: int) -> Extent:
+        return Extent.of(job.objects[index].points) if regions[0].depends_on_cloud else Extent(1, 1.0, 1.0)
+
+    bounds_of = cache(
+        lambda votes, rivals: bounds_from_votes(votes, rivals, settings.procedure.samples, alpha, settings.protocol)
+    )
+    radius_of = cache(lambda level, bounds, extent: regions[level].radius(bounds, extent))
     bounds = list(map(bounds_of, rows["votes"].tolist(), rows["rival_votes"].tolist()))
     radii = list(map(radius_of, rows["level"].tolist(), bounds, map(extent_of, rows["object"].tolist())))
     rows = rows.assign(p_lower=[bound.top for bound in bounds], p_rival=[bound.rival for bound in bounds], radius=radii)
-    return replace(job, settings=job.settings | {"alpha": alpha}, rows=rows)
+    return StoredJob(replace(settings, procedure=replace(settings.procedure, alpha=alpha)), job.objects, rows)
 
 
 def _percents(shares: np.ndarray) -> list[str]:

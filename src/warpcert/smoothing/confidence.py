@@ -1,7 +1,7 @@
 """From votes to bounds on class probabilities. Each fails with probability at most α."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from scipy import special
@@ -21,6 +21,10 @@ class Bounds(NamedTuple):
         return cls(top, 1 - top)
 
 
+def rival_votes(votes: Mapping[int, int], candidate: int) -> int:
+    return max((count for label, count in votes.items() if label != candidate), default=0)
+
+
 def lower_bound(votes: int, samples: int, alpha: float) -> float:
     """One-sided Clopper-Pearson."""
     return float(special.betaincinv(votes, samples - votes + 1, alpha)) if votes else 0.0
@@ -30,12 +34,12 @@ def upper_bound(votes: int, samples: int, alpha: float) -> float:
     return 1 - lower_bound(samples - votes, samples, alpha)
 
 
-def bounds_from_votes(votes: int, rival_votes: int, samples: int, alpha: float, two_class: bool) -> Bounds:
-    """`rival_votes` is the largest other count. It is at least the likeliest rival's, so one bound covers them all."""
-    if not two_class:
+def bounds_from_votes(votes: int, rivals: int, samples: int, alpha: float, protocol: str) -> Bounds:
+    """`rivals` is the largest other count. It is at least the likeliest rival's, so one bound covers them all."""
+    if protocol == "paper":
         return Bounds.from_top(lower_bound(votes, samples, alpha))
     top = lower_bound(votes, samples, alpha * (1 - RIVAL_SHARE))
-    return Bounds(top, min(upper_bound(rival_votes, samples, alpha * RIVAL_SHARE), 1 - top))
+    return Bounds(top, min(upper_bound(rivals, samples, alpha * RIVAL_SHARE), 1 - top))
 
 
 def exceeds(threshold: float, votes: int, samples: int, alpha: float) -> bool:
@@ -55,9 +59,9 @@ def _log_beta_tail(a: float, b: float, start: float) -> float:
     return float(special.betaln(a, b)) + math.log(special.betaincc(a, b, start))
 
 
-def class_wins(votes: int, rival_votes: int, alpha: float) -> bool:
+def class_wins(votes: int, rivals: int, alpha: float) -> bool:
     """The two-sided binomial test between the top two counts (Cohen, Rosenfeld and Kolter, 2019)."""
-    return bool(2 * special.bdtr(rival_votes, votes + rival_votes, 0.5) <= alpha)
+    return bool(2 * special.bdtr(rivals, votes + rivals, 0.5) <= alpha)
 
 
 def boundary(holds: Callable[[float], bool], inside: float, outside: float) -> float:

@@ -1,1 +1,1 @@
-"""What to run, the run store, and local and Ray execution."""
+"""Jobs and study files, and running them on this machine or on Ray."""

@@ -1,5 +1,6 @@
-"""The training loop and its losses."""
+"""Training, plain or on a smoothing's noise."""
 
-from warpcert.training.loop import Recipe, train
+from warpcert.training.recipe import Recipe
+from warpcert.training.start import train
 
 __all__ = ["Recipe", "train"]

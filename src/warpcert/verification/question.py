@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpcert import assumptions
 from warpcert.deformations import Deformation, deformation_for
-from warpcert.errors import WarpcertError, require_between
-from warpcert.naming import number, pieces
+from warpcert.errors import WarpcertError, require_between, whole_number
+from warpcert.units import number, pieces
 from warpcert.verification.derivatives import derivative_bounds
 
 MAX_PARAMETERS = 4
@@ -44,7 +45,8 @@ class Question:
                 f"verify takes at most {MAX_PARAMETERS} parameters, and {deformation.name} has more; use certify"
             )
         derivative_bounds(deformation, torch.ones(1, 1, 3), torch.ones(1, len(deformation.parameters)))  # Or refuses.
-        require_between("budget", budget, 1, 10**7)
+        assumptions.check_deformation(deformation, [0.1])
+        budget = whole_number("budget", budget, 1, 10**7)
         if bound is not None:
             return cls(deformation, _ranges(deformation, bound), None, budget)
         require_between("tolerance", number(tolerance), 1e-5, 1)
@@ -54,28 +56,36 @@ class Question:
 
 def _ranges(deformation: Deformation, bound: Any) -> tuple[Range, ...]:
     """One range for all parameters, one for each, or one for each part. A range is b, (low, high) or `low:high`."""
-    count = len(deformation.parameters)
+    owners = [part for part in deformation.components for _ in part.parameters]
     given = pieces(bound)
-    if count == 1 and len(given) == 2 and not isinstance(bound, str):
+    # A tuple of two numbers is a range. So is a list of two where there is one parameter, since TOML has no tuples.
+    is_pair = len(given) == 2 and not isinstance(bound, str) and all(len(_ends(item)) == 1 for item in given)
+    if is_pair and (isinstance(bound, tuple) or len(owners) == 1):
         given = [given]
-    ranges = [_range(item) for item in given]
-    if len(ranges) == 1:
-        return tuple(ranges * count)
-    if len(ranges) == len(deformation.parts):
-        return tuple(own for own, part in zip(ranges, deformation.parts) for _ in part.parameters)
-    if len(ranges) != count:
+    if len(given) == 1:
+        given *= len(owners)
+    elif len(given) == len(deformation.parts):
+        given = [item for item, part in zip(given, deformation.parts) for _ in part.parameters]
+    if len(given) != len(owners):
         raise WarpcertError(
             f"{deformation.name} takes one bound, or one for each of {', '.join(deformation.parameters)}"
         )
-    return tuple(ranges)
+    return tuple(map(_range, given, owners))
 
 
-def _range(item: Any) -> Range:
-    ends = [number(end) for end in (item.split(":") if isinstance(item, str) else pieces(item))]
-    low, high = (-ends[0], ends[0]) if len(ends) == 1 else ends[:2]
-    if len(ends) > 2 or not -1000 <= low <= high <= 1000:
+def _ends(item: Any) -> list[Any]:
+    return item.split(":") if isinstance(item, str) else pieces(item)
+
+
+def _range(item: Any, part: Deformation) -> Range:
+    ends = [number(end, part.unit) for end in _ends(item)]
+    if len(ends) == 1:
+        ends.insert(0, -ends[0])
+    if len(ends) != 2 or not -1000 <= ends[0] <= ends[1] <= 1000:
         raise WarpcertError(f"{item!r} is not a range; write a positive bound such as 15deg, or low:high, up to 1000")
-    return low, high
+    if part.rotation and max(map(abs, ends)) > 2 * math.pi + 1e-3:
+        raise WarpcertError(f"{item!r} is in radians, and more than a full turn; for degrees write it like 15deg")
+    return ends[0], ends[1]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,6 @@
+"""Reading and writing weights. No file is ever executed."""
+
+from warpcert.checkpoints.files import save_model
+from warpcert.checkpoints.loading import BUNDLED, load_model
+
+__all__ = ["BUNDLED", "load_model", "save_model"]

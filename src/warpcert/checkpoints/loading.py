@@ -1,0 +1,131 @@
+"""From a name, a checkpoint or a factory to a network with its card."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpcert.checkpoints.files import Checkpoint, Header, Location, read_checkpoint, unprefixed
+from warpcert.checkpoints.layouts import translate
+from warpcert.data.axes import checked_axis
+from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN
+from warpcert.data.cloud import DEFAULT_POINTS
+from warpcert.data.frame import MAX_POINTS
+from warpcert.errors import WarpcertError, blame, first_line, look_up, require_between, whole_number
+from warpcert.models import ARCHITECTURES, Card, Network, as_network
+from warpcert.models.foreign import ForeignNetwork
+from warpcert.naming import import_object, importing_from_here, names_code
+
+BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.safetensors"))}
+_USUAL_CLASSES = {len(names): names for names in (MODELNET40, MODELNET10, SCANOBJECTNN)}
+
+
+def load_model(
+    source: Location,
+    weights: Location | None = None,
+    *,
+    points: int | None = None,
+    up: str | None = None,
+    classes: Sequence[str] | None = None,
+    k: int | None = None,
+    pooling: str | None = None,
+) -> Network:
+    """Load a model, in eval mode. The keywords override what its file says, or cannot say.
+
+    Args:
+        source: A bundled model's name, a checkpoint, or `package.module:factory` for a network of your own.
+        weights: The checkpoint that fills a factory's network.
+        points: How many points it takes.
+        up: The up axis that it was trained with: x, y, z, -x, -y or -z.
+        classes: The names of its classes, in order.
+        k: Neighbours, for a DGCNN or CurveNet that was not trained with 20.
+        pooling: `max` or `mean`, for a PointNet checkpoint that does not say.
+    """
+    overrides = {name: value for name, value in {"k": k, "pooling": pooling}.items() if value is not None}
+    if names_code(str(source)) and not Path(source).exists():
+        network = _from_factory(str(source), weights, overrides)
+    elif weights is not None:
+        raise WarpcertError(
+            "weights go with a model named as package.module:factory; a checkpoint is a model by itself"
+        )
+    else:
+        path = Path(source)
+        if not path.is_file() and path.name == str(source) and not path.suffix:
+            path = look_up("model", path.name, BUNDLED)
+        with blame(path):
+            network = _from_checkpoint(read_checkpoint(path), overrides)
+    card = network.card
+    points = card.points if points is None else points
+    network.card = replace(
+        card,
+        points=None if points is None else whole_number("points", points, 1, MAX_POINTS),
+        up=checked_axis(up or card.up),
+        classes=tuple(classes) if classes else card.classes,
+    )
+    return network.eval()
+
+
+def _from_factory(reference: str, weights: Location | None, overrides: dict[str, Any]) -> Network:
+    if overrides:
+        raise WarpcertError(f"{', '.join(overrides)} cannot be set on a network of your own")
+    factory = import_object(reference)
+    try:
+        with importing_from_here():
+            model = factory if isinstance(factory, nn.Module) else factory()
+    except Exception as error:
+        raise WarpcertError(f"{reference}() failed: {first_line(error)}") from error
+    network = as_network(model)
+    if weights is not None:
+        with blame(weights):
+            state, header, points = read_checkpoint(Path(weights))
+            _fill(network.owner, state)
+        network.card = header.card if header else replace(network.card, points=points or network.card.points)
+    return network
+
+
+def _from_checkpoint(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Network:
+    state, header = (checkpoint.state, checkpoint.header) if checkpoint.header else _translated(checkpoint)
+    if header.architecture == ForeignNetwork.architecture:
+        raise WarpcertError(
+            "it holds weights for a network of your own; use --model package.module:factory --weights FILE"
+        )
+    kind = look_up("architecture", header.architecture, ARCHITECTURES)
+    if unknown := overrides.keys() - header.settings.keys():
+        raise WarpcertError(f"{kind.architecture} has no setting {', '.join(unknown)}")
+    settings = header.settings | overrides
+    require_between("k", settings.get("k", 1), 1, 1024)
+    look_up("pooling", settings.get("pooling", "max"), {"max": None, "mean": None})
+    with torch.device("meta"):  # Nothing is allocated until the shapes are known to match the file's.
+        network = kind(**settings)
+    _fill(network, state, assign=True)
+    network.card = header.card
+    return network
+
+
+def _translated(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], Header]:
+    """Another project's file, with that project's defaults for what it does not say."""
+    layout, (kind, settings), state = translate(checkpoint.state)
+    names = _USUAL_CLASSES.get(settings["classes"])
+    up, normalization = ("y", layout.for_scans) if names == SCANOBJECTNN else (layout.up, layout.normalization)
+    card = Card(checkpoint.points or DEFAULT_POINTS, up, normalization, names, layout=layout.name)
+    return state, Header(kind.architecture, settings, card)
+
+
+def _fill(module: nn.Module, state: dict[str, Tensor], assign: bool = False) -> None:
+    state, filled = dict(state), {}
+    for name, own in module.state_dict().items():
+        tensor = state.pop(name, state.pop(unprefixed(name), None))
+        if tensor is None and name.endswith("num_batches_tracked"):
+            tensor = torch.tensor(0)
+        if tensor is None or tensor.shape != own.shape:
+            found = "is missing" if tensor is None else f"has shape {tuple(tensor.shape)}, not {tuple(own.shape)}"
+            raise WarpcertError(f"the checkpoint does not fit the network: {name} {found}")
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise WarpcertError(f"the tensor {name} has NaN or infinite values")
+        filled[name] = tensor.to(own.dtype).contiguous()
+    if state:
+        raise WarpcertError(f"the checkpoint does not fit the network, which has no {next(iter(state))}")
+    module.load_state_dict(filled, assign=assign)

@@ -1,0 +1,121 @@
+"""Keeps the votes those of the user's network, however a shortcut errs on the job at hand.
+
+For each object:
+
+1. Its first draws go through the reference and through every shortcut. That shows how far each moves a margin.
+2. A shortcut is trusted only with margins several times the largest move seen. Closer draws go to the next backend.
+3. One trusted draw in 64, chosen by its key, is redone by the reference. On a flip, or a move near the tolerance, the
+   object has failed, and all its votes must be cast again without the fastest shortcut.
+
+All of that depends on the object and its draws alone, not on what shares their batches.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from warpcert.inference.backends import Backend
+
+CALIBRATION_DRAWS = 16
+SPOT_CHECK = 64
+_SAFETY = 4.0
+_NEAR_TOLERANCE = 0.75
+#: A move is measured between the leading class and its nearest rivals: the others cannot take the lead.
+_CONTENDERS = 4
+
+
+class Request(NamedTuple):
+    """Draws to vote on. Each object's are together, in their order."""
+
+    owners: np.ndarray
+    keys: np.ndarray
+    #: The logits of some rows, by some backend. The noisy clouds are made there, a batch at a time.
+    logits: Callable[[Backend, np.ndarray], np.ndarray]
+
+
+class Audit:
+    def __init__(self, backends: Sequence[Backend], objects: int) -> None:
+        """`backends` run from the fastest to the reference."""
+        *self.shortcuts, self.reference = backends
+        self.calibrated = np.zeros(objects, np.int64)
+        #: (shortcuts, objects): the margin that each is trusted with.
+        self.tolerances = np.zeros((len(self.shortcuts), objects))
+        self.failed = np.zeros(objects, bool)
+
+    def votes(self, request: Request) -> np.ndarray:
+        votes = np.full(len(request.keys), -1)
+        if self.shortcuts:
+            self._calibrate(request, votes)
+        for shortcut, tolerances in zip(self.shortcuts, self.tolerances):
+            self._take_shortcut(shortcut, tolerances, request, votes)
+        rows = np.flatnonzero(votes < 0)
+        if len(rows):
+            votes[rows] = request.logits(self.reference, rows).argmax(1)
+        return votes
+
+    def precision(self, owner: int) -> str:
+        """Of the fastest backend that this object's votes may have come from."""
+        usable = [own for own, tolerance in zip(self.shortcuts, self.tolerances[:, owner]) if tolerance < np.inf]
+        return [*usable, self.reference][0].precision
+
+    def _calibrate(self, request: Request, votes: np.ndarray) -> None:
+        rows = self._calibration_rows(request.owners)
+        if not len(rows):
+            return
+        exact, owners = request.logits(self.reference, rows), request.owners[rows]
+        votes[rows] = exact.argmax(1)
+        # Float32's own rounding may choose another neighbour on a later draw, though it did on none of these.
+        least = self.reference.network.rounding_tolerance * np.abs(np.nan_to_num(exact, neginf=0)).max(1)
+        for shortcut, tolerances in zip(self.shortcuts, self.tolerances):
+            moves = _moves(request.logits(shortcut, rows), exact)
+            np.maximum.at(tolerances, owners, np.maximum(_SAFETY * moves, least))
+            # Where even the clearest draw is too close to call, the shortcut is wrong or saves nothing.
+            clearest = np.zeros(len(tolerances))
+            np.maximum.at(clearest, owners, _leads(exact))
+            hopeless = owners[clearest[owners] < tolerances[owners]]
+            tolerances[hopeless] = np.inf
+            if len(hopeless):
+                shortcut.report_drop("is too coarse for some objects")
+
+    def _calibration_rows(self, owners: np.ndarray) -> np.ndarray:
+        """Spread over each object's rows, since a sweep's are ordered by σ."""
+        chosen = [np.empty(0, np.int64)]
+        for owner, start, count in zip(*np.unique(owners, return_index=True, return_counts=True)):
+            wanted = min(count, CALIBRATION_DRAWS - self.calibrated[owner])
+            if wanted:
+                chosen.append(start + count - 1 - np.arange(wanted) * count // wanted)
+                self.calibrated[owner] += wanted
+        return np.concatenate(chosen)
+
+    def _take_shortcut(self, shortcut: Backend, tolerances: np.ndarray, request: Request, votes: np.ndarray) -> None:
+        rows = np.flatnonzero((votes < 0) & np.isfinite(tolerances[request.owners]))
+        if not len(rows):
+            return
+        fast, tolerance = request.logits(shortcut, rows), tolerances[request.owners[rows]]
+        trusted = _leads(fast) > tolerance
+        votes[rows[trusted]] = fast[trusted].argmax(1)
+        # A block's keys count up in their high bits.
+        checked = trusted & ((request.keys[rows] >> 32) % SPOT_CHECK == 0)
+        if checked.any():
+            exact = request.logits(self.reference, rows[checked])
+            flipped = exact.argmax(1) != votes[rows[checked]]
+            suspect = flipped | (_moves(fast[checked], exact) > _NEAR_TOLERANCE * tolerance[checked])
+            self.failed[request.owners[rows[checked][suspect]]] = True
+            if suspect.any():
+                shortcut.report_drop("failed a spot check on some objects")
+
+
+def _leads(logits: np.ndarray) -> np.ndarray:
+    """The top class's margin; zero where a logit has overflowed."""
+    second, first = np.partition(logits, -2, 1)[:, -2:].T
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(logits.max(1)), first - second, 0)
+
+
+def _moves(fast: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """For each cloud, the most that the shortcut moved the leader's margin over a contender or over its own choice."""
+    contenders = np.column_stack([np.argsort(-exact, 1)[:, :_CONTENDERS], fast.argmax(1)])
+    with np.errstate(invalid="ignore"):
+        errors = np.take_along_axis(np.where(fast == exact, 0, fast - exact), contenders, 1)
+        return np.nan_to_num(np.abs(errors - errors[:, :1]).max(1), nan=np.inf, posinf=np.inf)

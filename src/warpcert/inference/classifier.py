@@ -1,0 +1,189 @@
+"""A network made ready to vote on a device."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from warpcert import assumptions
+from warpcert.errors import WarpcertError, first_line, look_up
+from warpcert.inference.audit import Audit, Request
+from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
+from warpcert.inference.batching import Batcher
+from warpcert.models import Network, as_network
+from warpcert.models.architectures import alterations
+from warpcert.models.foreign import in_eval_mode
+from warpcert.models.identity import model_hash, traits_of
+from warpcert.ops.devices import choose_device, reduced_dtype, true_float32
+
+Result = TypeVar("Result")
+#: The clouds at some rows of a request, on the device.
+CloudsAt = Callable[[np.ndarray], Tensor]
+#: From each draw's object (numbered within the group), the draws' keys and their clouds, to each draw's vote.
+Vote = Callable[[np.ndarray, np.ndarray, CloudsAt], np.ndarray]
+_PRECISIONS = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Identity(NamedTuple):
+    hash: str
+    #: Digests of the logits on probe clouds. Machines round those differently, so they cannot go into the hash.
+    behaviour: tuple[float, ...]
+
+
+class Classifier:
+    """Our own networks are copied, so later changes to the model do not reach it. Others are run in place."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: str | torch.device | None = None,
+        batch_size: int | None = None,
+        precision: str = "auto",
+    ) -> None:
+        network, self.device = as_network(model), choose_device(device)
+        # With a hook or a changed attribute, one of our architectures is a module like any other.
+        self.ours = not alterations(network)
+        if self.ours or not _is_ready(network, self.device):
+            network = copy.deepcopy(network).to(self.device).float()
+        if self.ours:
+            network.eval().requires_grad_(False)
+        self.network, self.card = network, network.card
+        self.batcher = Batcher(network, self.device, batch_size, thread_safe=self.ours)
+        self.reference = (Reference if self.ours else UsersReference)(network, self.batcher)
+        self.shortcuts = self._shortcuts(precision)
+        self._probed: dict[int, np.ndarray] = {}
+        self._identities: dict[int, Identity] = {}
+        #: Told how many draws each request had.
+        self.on_votes: Callable[[int], None] = lambda count: None
+
+    def _shortcuts(self, precision: str) -> list[Backend]:
+        """From the fastest to the most exact."""
+        dtype = look_up("precision", precision, _PRECISIONS)
+        if dtype == torch.float16 and self.device.type == "cpu":
+            raise WarpcertError("float16 is for GPUs; on a CPU the precision is auto, float32 or bfloat16")
+        if dtype == torch.float32:
+            return []
+        if not self.ours:  # How a user's module takes rounding cannot be known, so it gets 16 bits only on request.
+            return [Autocast(self.network, self.batcher, dtype)] if dtype else []
+        reduced = dtype or reduced_dtype(self.device)
+        return [Fused(self.network, self.batcher, own) for own in (reduced, torch.float32) if own]
+
+    def probe_logits(self, points: int) -> np.ndarray:
+        """On fixed clouds of this size. The first call refuses a network that does not run, or voids the proof."""
+        if points not in self._probed:
+            logits = self.plain_logits(assumptions.probe_clouds(points, 1 if self.ours else 8))
+            if self.card.classes and len(self.card.classes) != logits.shape[1]:
+                raise WarpcertError(
+                    f"the model has {logits.shape[1]} classes, but {len(self.card.classes)} class names"
+                )
+            self._probed[points] = logits
+        return self._probed[points]
+
+    def classes(self, points: int) -> int:
+        return self.probe_logits(points).shape[1]
+
+    def identity(self, points: int) -> Identity:
+        """What results are about. warpcert's own networks need no probe: their hash says it all."""
+        if points not in self._identities:
+            self._identities[points] = (
+                Identity(model_hash(self.network, {}), ()) if self.ours else self._identity_by_probing(points)
+            )
+        return self._identities[points]
+
+    def _identity_by_probing(self, points: int) -> Identity:
+        logits = np.nan_to_num(self.probe_logits(points), neginf=0)
+        digests = logits @ np.cos(np.outer(np.arange(logits.shape[1]), [1, 2]))
+        behaviour = tuple(float(f"{digest:.6g}") for digest in digests.ravel())
+        if self.reference.random and self.device.type != "cpu":  # Other generators draw other numbers.
+            behaviour = ()
+        # What changes as the network runs, such as a counter or its last features, is not what it is.
+        traits = []
+        for scale in (1, 0.5):
+            self.plain_logits(scale * assumptions.probe_clouds(points, 1))
+            traits.append(traits_of(self.network).items())
+        return Identity(model_hash(self.network, dict(traits[0] & traits[1])), behaviour)
+
+    def plain_logits(self, clouds: Tensor, keys: Sequence[int] | None = None) -> np.ndarray:
+        """From the network as it was given. `keys` seed one that is random; by default they count the clouds."""
+        rows, seeds = np.arange(len(clouds)), np.arange(len(clouds)) if keys is None else np.array(keys)
+        with self._running():
+            return self._logits(clouds.shape[1], seeds, lambda rows: clouds[rows].to(self.device), self.reference, rows)
+
+    def __call__(self, clouds: Tensor) -> np.ndarray:
+        """The class of each cloud in (batch, points, 3), audited as if they were one object's draws."""
+        owners, keys = np.zeros(len(clouds), np.int64), np.arange(len(clouds)) << 32
+
+        def classify(objects: Sequence[int], vote: Vote) -> list[np.ndarray]:
+            return [vote(owners, keys, lambda rows: clouds[rows].to(self.device))]
+
+        return self.audited(classify, 1, clouds.shape[1])[0][0]
+
+    def audited(
+        self, procedure: Callable[[Sequence[int], Vote], list[Result]], objects: int, points: int
+    ) -> list[tuple[Result, str]]:
+        """Run `procedure` on a group of objects, and again, more exactly, on those that fail their audit.
+
+        Returns each object's result, and the lowest precision that its votes were allowed.
+        """
+        self.probe_logits(points)
+        results: dict[int, tuple[Result, str]] = {}
+        waiting, backends = list(range(objects)), [*self.shortcuts, self.reference]
+        while waiting:
+            if self.reference.random:  # No shortcut would draw the same numbers.
+                backends = [self.reference]
+            audit = Audit(backends, len(waiting))
+            with self._running():
+                found = procedure(waiting, partial(self._vote, audit, points))
+            for place, number in enumerate(waiting):
+                results[number] = found[place], audit.precision(place)
+            waiting, backends = [number for number, failed in zip(waiting, audit.failed) if failed], backends[1:]
+        return [results[number] for number in range(objects)]
+
+    def _vote(self, audit: Audit, points: int, owners: np.ndarray, keys: np.ndarray, clouds: CloudsAt) -> np.ndarray:
+        votes = audit.votes(Request(owners, keys, partial(self._logits, points, keys, clouds)))
+        self.on_votes(len(votes))
+        return votes
+
+    def _logits(
+        self, points: int, keys: np.ndarray, clouds_at: CloudsAt, backend: Backend, rows: np.ndarray
+    ) -> np.ndarray:
+        """A device's worth of clouds at a time, so that memory does not grow with the draws."""
+        found = []
+        while len(rows):
+            some = rows[: self.batcher.capacity(points)]
+            try:
+                found.append(self._run(backend, clouds_at(some), keys[some]))
+                rows = rows[len(some) :]
+            except torch.OutOfMemoryError:
+                self.batcher.shrink(points)
+        return np.concatenate(found)
+
+    def _run(self, backend: Backend, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
+        assumptions.check_finite(clouds)
+        if backend is self.reference:
+            logits = backend.logits(clouds, keys)
+            assumptions.check_logits(logits)
+            return logits.cpu().numpy()
+        try:
+            return backend.logits(clouds, keys).cpu().numpy()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The audit trusts no NaN, and so passes these draws on.
+            backend.report_drop(f"failed on some draws ({first_line(error)})")
+            return np.full((len(clouds), self.classes(clouds.shape[1])), np.nan, np.float32)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with in_eval_mode(self.network), true_float32(self.device), torch.inference_mode():
+            yield
+
+
+def _is_ready(network: Network, device: torch.device) -> bool:
+    tensors = [*network.parameters(), *network.buffers()]
+    in_float32 = all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point())
+    return in_float32 and all(tensor.device == device for tensor in tensors)

@@ -1,0 +1,174 @@
+"""Which tables and figures a report has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from warpcert.deformations import Deformation, known_deformation
+from warpcert.report.comparison import acr_table, comparable, rivals
+from warpcert.report.figures import Curve, clouds_figure, curves_figure, look_of
+from warpcert.report.sweep import Sweep
+from warpcert.report.tables import Table
+from warpcert.report.verification import Verification
+from warpcert.report.wording import amount, conditions, file_name, sigma_text
+from warpcert.runs.reading import grouped
+
+_WEAKEST = 4
+
+
+@dataclass
+class Picture:
+    name: str
+    draw: Callable[[], Figure]
+    #: Dots by the thousand are kept as pixels.
+    vector: bool = True
+
+
+@dataclass
+class Section:
+    title: str
+    tables: list[Table] = field(default_factory=list)
+    figures: list[Picture] = field(default_factory=list)
+    #: Shown only when opened.
+    folded: bool = False
+
+
+def sections(sweeps: Sequence[Sweep], verifications: Sequence[Verification], alphas: Sequence[float]) -> list[Section]:
+    found = [
+        Section("Average certified radius", list(map(acr_table, comparable(sweeps)))),
+        _comparisons(sweeps, verifications),
+        _alpha_ablation(sweeps, alphas),
+        _point_ablation(sweeps),
+        Section("Exact verification", [series.table() for series in verifications]),
+        *(_details(sweep, folded=len(sweeps) > 2) for sweep in sweeps),
+    ]
+    taken: set[str] = set()
+    for picture in (picture for section in found for picture in section.figures):
+        picture.name = file_name(picture.name, taken)
+    return [section for section in found if section.tables or section.figures]
+
+
+def _envelopes_figure(
+    title: str, sweeps: Sequence[Sweep], labels: Sequence[str], exact: Sequence[Verification] = ()
+) -> Figure:
+    """Each sweep's envelope with its best single σ dotted, and exact curves of the unsmoothed networks."""
+    curves = []
+    for position, (sweep, label) in enumerate(zip(sweeps, labels)):
+        single = f" (dotted: σ = {sigma_text(sweep.best_sigma)})" if len(sweep.sigmas) > 1 else ""
+        curves.append(Curve(label + single, sweep.radii, look_of(position)))
+        dotted = look_of(position) | {"linestyle": ":", "linewidth": 1}
+        curves.append(Curve("", sweep.radii[:, [sweep.best_level]], dotted))
+    for position, series in enumerate(exact, len(sweeps)):
+        label = f"{series.label}, {series.settings.points} points, unsmoothed: exact"
+        curves.append(Curve(label, series.radii, look_of(position) | {"linestyle": "--"}))
+    several = len({sweep.settings.procedure.alpha for sweep in sweeps}) > 1
+    footer = conditions(sweeps[0].settings, "α as in the legend" if several else None)
+    return curves_figure(title, f"{footer}, {len(sweeps[0].objects):,} objects", sweeps[0].axes(), curves)
+
+
+def _comparisons(sweeps: Sequence[Sweep], verifications: Sequence[Verification]) -> Section:
+    section = Section("Models compared")
+    for own in (own for group in comparable(sweeps) for own in rivals(group)):
+        deformation, dataset = own[0].settings.deformation, own[0].settings.labels.dataset
+        exact = _exact_curves(verifications, deformation, dataset)
+        if len(sweeps) > 1 or exact:
+            draw = partial(_envelopes_figure, f"{deformation} on {dataset}", own, [sweep.label for sweep in own], exact)
+            section.figures.append(Picture(f"envelopes-{dataset}-{deformation}", draw))
+    return section
+
+
+def _exact_curves(verifications: Sequence[Verification], deformation: str, dataset: str) -> list[Verification]:
+    """Each model's widest. With more than one parameter, a box and a ball of one radius are different sets."""
+    fitting = [
+        series
+        for series in verifications
+        if (series.settings.deformation, series.settings.labels.dataset) == (deformation, dataset)
+        and len(series.settings.ranges) == 1
+        and sum(series.settings.ranges[0]) == 0
+    ]
+    by_model = grouped(fitting, lambda series: (series.settings.model_hash, series.settings.data_hash))
+    return [max(same, key=lambda own: (bool(own.settings.tolerance), own.settings.ranges[0][1])) for same in by_model]
+
+
+def _add_ablation(section: Section, name: str, title: str, variants: dict[str, Sweep]) -> None:
+    rows = []
+    for label, sweep in variants.items():
+        settings = sweep.settings
+        interval = " – ".join(amount(end, settings.unit) for end in sweep.acr_interval)
+        rows.append([label, amount(sweep.acr, settings.unit), interval, conditions(settings)])
+    section.tables.append(Table(title, ["", "ACR", "95% interval", "conditions"], rows))
+    name = f"{name}-{settings.labels.dataset}-{settings.labels.model}-{settings.deformation}"
+    section.figures.append(Picture(name, partial(_envelopes_figure, title, list(variants.values()), list(variants))))
+
+
+def _alpha_ablation(sweeps: Sequence[Sweep], alphas: Sequence[float]) -> Section:
+    section = Section("The effect of α")
+    for sweep in sweeps:
+        levels = sorted({*alphas, *sweep.settings.labels.alphas}, reverse=True)
+        if levels:
+            _add_ablation(section, "alpha", sweep.title, {f"α = {alpha:g}": sweep.at_alpha(alpha) for alpha in levels})
+    return section
+
+
+def _point_ablation(sweeps: Sequence[Sweep]) -> Section:
+    def all_but_points(sweep: Sweep) -> object:
+        return replace(sweep.settings, points=0, model_hash="", model_behaviour=(), data_hash="")
+
+    section = Section("The effect of the number of points")
+    for own in grouped((sweep for sweep in sweeps if not sweep.asked), all_but_points):
+        by_size = {f"{sweep.settings.points} points": sweep for sweep in sorted(own, key=lambda s: s.settings.points)}
+        if len(by_size) > 1:
+            settings = own[0].settings
+            title = f"{settings.deformation}: {settings.labels.model} on {settings.labels.dataset}"
+            _add_ablation(section, "points", title, by_size)
+    return section
+
+
+def _details(sweep: Sweep, folded: bool) -> Section:
+    section, settings = Section(sweep.title, [sweep.table()], folded=folded), sweep.settings
+    name = f"{settings.labels.dataset}-{settings.labels.model}-{settings.points}-{settings.deformation}"
+    if not sweep.asked:
+        section.figures.append(Picture(f"curves-{name}", sweep.plot))
+    if sweep.labelled:
+        section.tables.append(_per_class(sweep))
+    if sweep.objects[0].blob and sweep.radii.any():
+        section.figures.append(Picture(f"weakest-{name}", partial(weakest_figure, sweep), vector=False))
+    return section
+
+
+def _per_class(sweep: Sweep) -> Table:
+    radii = sweep.radii[:, sweep.best_level]
+    by_class = {int(label): radii[sweep.labels == label] for label in np.unique(sweep.labels)}
+    rows = [
+        [sweep.class_name(label), str(len(own)), f"{(own > 0).mean():.0%}", amount(own.mean(), sweep.settings.unit)]
+        for label, own in sorted(by_class.items(), key=lambda item: item[1].mean())
+    ]
+    title = f"By class at σ = {sigma_text(sweep.best_sigma)}, weakest first"
+    return Table(title, ["class", "objects", "certified", "mean radius"], rows)
+
+
+def weakest_figure(sweep: Sweep) -> Figure:
+    """The certified objects with the smallest radii, clean and deformed by that much in one direction."""
+    settings, radii = sweep.settings, sweep.radii[:, sweep.best_level]
+    deformation, clean, deformed = known_deformation(settings.deformation), [], []
+    for position in [position for position in np.argsort(radii, kind="stable") if radii[position] > 0][:_WEAKEST]:
+        stored = sweep.objects[position]
+        clean.append((stored.name, stored.points))
+        if deformation:
+            moved = deformation(stored.points, radii[position] * _direction(deformation, stored.points))
+            deformed.append((f"certified to {amount(radii[position], settings.unit, proved=True)}", moved.numpy()))
+    title = f"Smallest radii for {settings.deformation}, {sweep.label}, σ = {sigma_text(sweep.best_sigma)}"
+    return clouds_figure(title, conditions(settings), [clean, deformed] if deformed else [clean])
+
+
+def _direction(deformation: Deformation, points: np.ndarray) -> np.ndarray:
+    """Parameters of length 1: random ones for each point, or else the one parameter that moves the points most."""
+    size = deformation.size(len(points))
+    if size > len(deformation.parameters):
+        direction = np.random.default_rng(0).normal(size=size)
+        return direction / np.linalg.norm(direction)
+    moved = deformation(points, 0.01 * np.eye(size)).numpy() - points
+    return np.eye(size)[np.square(moved).sum((1, 2)).argmax()]

@@ -1,0 +1,97 @@
+"""Finds runs, their shards and 3DeformRS's files, and merges the parts of each job."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+
+from warpcert.errors import WarpcertError
+from warpcert.runs.jobs import StoredJob
+from warpcert.runs.legacy import read_legacy
+from warpcert.runs.settings import Behaviour, Settings, geometries_agree, models_agree
+from warpcert.runs.shards import shard_files
+from warpcert.runs.store import Store, is_run
+
+T = TypeVar("T")
+_MOST_LISTED = 50
+
+
+class Runs(NamedTuple):
+    jobs: list[StoredJob[Any]]
+    #: The shards that should be there and are not, in words.
+    missing: list[str]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def files_of(runs: Iterable[str | Path]) -> list[Path]:
+    return list(dict.fromkeys(file for run in runs for file in _files(Path(run))))
+
+
+def _files(run: Path) -> list[Path]:
+    if run.is_dir():
+        files = sorted(path for path in run.rglob("*") if path.suffix.lower() in (".sqlite", ".db", ".csv"))
+    else:
+        files = [run, *shard_files(run)] if run.is_file() else shard_files(run)
+    if not files:
+        raise WarpcertError(f"{run}: no such run, and no shards of it")
+    return files
+
+
+def read_runs(runs: Iterable[str | Path]) -> Runs:
+    jobs: list[StoredJob[Any]] = []
+    shards, behaviours = defaultdict(set), _Behaviours()
+    for path in files_of(runs):
+        if not is_run(path):
+            jobs.append(read_legacy(path))
+            continue
+        with closing(Store(path)) as store:
+            own = [replace(job, settings=behaviours.unified(job.settings)) for job in store.read()]
+            shard = store.shard()
+        jobs += own
+        shards[tuple(job.settings for job in own), shard.total].add(shard.number)
+    missing = [text for (_, total), present in shards.items() for text in _missing(total, present)]
+    return Runs([_merged(parts) for parts in grouped(jobs, lambda job: job.settings)], missing)
+
+
+class _Behaviours:
+    """Gives settings that agree to rounding the very same numbers, so that from here on they are simply equal."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, list[Behaviour]] = defaultdict(list)
+
+    def unified(self, settings: Settings) -> Settings:
+        return replace(
+            settings,
+            model_behaviour=self._first(settings.model_hash, settings.model_behaviour, models_agree),
+            geometry=self._first(settings.deformation, settings.geometry, geometries_agree),
+        )
+
+    def _first(self, name: str, behaviour: Behaviour, agree: Callable[[Behaviour, Behaviour], bool]) -> Behaviour:
+        self.seen[name].append(behaviour)
+        return next(seen for seen in self.seen[name] if agree(seen, behaviour))
+
+
+def _missing(total: int, present: set[int]) -> Iterator[str]:
+    absent = sorted(set(range(total)) - present)
+    if absent:
+        more = ", ..." if len(absent) > _MOST_LISTED else ""
+        yield f"shards {', '.join(map(str, absent[:_MOST_LISTED]))}{more} of {total} are missing"
+
+
+def _merged(parts: Sequence[StoredJob[Any]]) -> StoredJob[Any]:
+    first, key = parts[0], list(parts[0].settings.key)
+    rows = pd.concat([part.rows for part in parts if len(part.rows)] or [first.rows]).drop_duplicates(key)
+    objects = (
+        first.objects if len(parts) == 1 else {index: own for part in parts for index, own in part.objects.items()}
+    )
+    return StoredJob(first.settings, objects, rows.sort_values(key, ignore_index=True))

@@ -1,0 +1,97 @@
+"""The stored form of each kind of result, and of the objects that results are about."""
+
+import json
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from warpcert import __version__
+from warpcert.smoothing.confidence import rival_votes
+
+if TYPE_CHECKING:
+    from warpcert.certification.certificate import Certificate
+    from warpcert.data.cloud import Cloud
+    from warpcert.verification.question import Verdict
+
+
+class CertificateRecord(NamedTuple):
+    object: int
+    #: The place of its σ in the job's grid.
+    level: int
+    candidate: int
+    votes: int
+    rival_votes: int
+    samples: int
+    evaluations: int
+    p_lower: float
+    p_rival: float
+    radius: float
+    clean_prediction: int
+    precision: str
+    #: JSON: the votes for each class.
+    counts: str
+    #: The version of warpcert that made it.
+    writer: str = __version__
+
+    @classmethod
+    def of(cls, certificate: "Certificate", index: int, level: int, clean_prediction: int) -> "CertificateRecord":
+        return cls(
+            object=index,
+            level=level,
+            candidate=certificate.candidate,
+            votes=certificate.votes.get(certificate.candidate, 0),
+            rival_votes=rival_votes(certificate.votes, certificate.candidate),
+            samples=certificate.samples,
+            evaluations=certificate.evaluations,
+            p_lower=certificate.bounds.top,
+            p_rival=certificate.bounds.rival,
+            radius=certificate.radius,
+            clean_prediction=clean_prediction,
+            precision=certificate.precision,
+            counts=json.dumps(certificate.votes, sort_keys=True, separators=(",", ":")),
+        )
+
+
+class VerdictRecord(NamedTuple):
+    object: int
+    prediction: int
+    status: str
+    proved_bound: float
+    #: JSON: parameters, or null.
+    counterexample: str
+    counterexample_class: int | None
+    boxes: int
+    writer: str = __version__
+
+    @classmethod
+    def of(cls, verdict: "Verdict", index: int) -> "VerdictRecord":
+        return cls(
+            object=index,
+            prediction=verdict.prediction,
+            status=verdict.status,
+            proved_bound=verdict.proved_bound,
+            counterexample=json.dumps(verdict.counterexample),
+            counterexample_class=verdict.counterexample_class,
+            boxes=verdict.boxes,
+        )
+
+
+Record = CertificateRecord | VerdictRecord
+
+
+class StoredObject(NamedTuple):
+    name: str
+    label: int | None
+    #: JSON.
+    frame: str | None
+    #: Little-endian float32 triples.
+    blob: bytes
+
+    @classmethod
+    def of(cls, cloud: "Cloud", label: int | None) -> "StoredObject":
+        name = cloud.name.encode(errors="replace").decode()
+        return cls(name, label, json.dumps(cloud.frame.to_json()), cloud.points.numpy().astype("<f4").tobytes())
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.frombuffer(self.blob, "<f4").reshape(-1, 3).copy()

@@ -1,0 +1,252 @@
+"""All that a job's results depend on, and apart from that, what they are called."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field, fields
+from functools import cache, cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from warpcert.certification.procedure import Procedure
+from warpcert.data.frame import Frame
+from warpcert.deformations import Deformation
+from warpcert.runs.records import CertificateRecord, StoredObject, VerdictRecord
+from warpcert.smoothing.confidence import Bounds
+from warpcert.smoothing.regions import Extent, Region, region_of
+from warpcert.units import Unit
+
+#: Numbers that a function gave on fixed inputs. Machines round them differently, so they are compared, not hashed.
+Behaviour = tuple[float, ...]
+
+
+def models_agree(a: Behaviour, b: Behaviour) -> bool:
+    """A run that recorded no behaviour is known by its hash alone."""
+    if not a or not b:
+        return True
+    return len(a) == len(b) and bool(np.allclose(a, b, rtol=0, atol=1e-3 * np.abs(a).max()))
+
+
+def geometries_agree(a: Behaviour, b: Behaviour) -> bool:
+    """On as many digests as both have."""
+    return all(np.isclose(first, second, rtol=1e-6, atol=1e-9) for first, second in zip(a, b))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """They change no result."""
+
+    model: str
+    dataset: str
+    #: Other α that the report shows the same votes at.
+    alphas: tuple[float, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A deformation, or one part of a composition, as far as its results need to be read."""
+
+    name: str
+    unit: Unit
+    parameters: int = 1
+    measure: str = ""
+    per_point: bool = False
+
+    @classmethod
+    def each_of(cls, deformation: Deformation) -> tuple["Part", ...]:
+        parts = deformation.components
+        return tuple(cls(part.name, part.unit, len(part.parameters), part.measure, part.per_point) for part in parts)
+
+
+@dataclass(frozen=True)
+class PartNoise:
+    """What a part's votes certify: the name of its region, and the norm that measures its size."""
+
+    region: str
+    norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ABC):
+    #: The task's name, and the table, type and key of its records.
+    kind: ClassVar[str]
+    table: ClassVar[str]
+    record: ClassVar[Any]
+    key: ClassVar[tuple[str, ...]] = ("object",)
+
+    labels: Labels
+    model_hash: str
+    model_behaviour: Behaviour = ()
+    #: The model has other weights at other σ, and those jobs are one sweep.
+    weights_per_sigma: bool = False
+    data_hash: str
+    #: None where that is not known.
+    objects: int | None
+    points: int
+    classes: tuple[str, ...] | None = None
+    #: What a length of 1 is.
+    length_unit: str = field(default="units of the model's input", compare=False)
+    parts: tuple[Part, ...]
+    geometry: Behaviour = ()
+    precision: str = "auto"
+
+    @property
+    def deformation(self) -> str:
+        return "+".join(part.name for part in self.parts)
+
+    @cached_property
+    def unit(self) -> Unit:
+        units = {part.unit for part in self.parts}
+        return units.pop() if len(units) == 1 else "ratio"
+
+    @property
+    def levels(self) -> int:
+        """Records for each object."""
+        return 1
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": self.kind, **asdict(self)})
+
+    def differences(self, other: "Settings") -> list[str]:
+        """What would make the other job's results differ from this one's, in a user's words."""
+        if type(other) is not type(self):
+            return ["the task"]
+        own, theirs = self._flat(), other._flat()
+        found = {_WORDS.get(name, name) for name in own if own[name] != theirs[name]}
+        if not models_agree(self.model_behaviour, other.model_behaviour):
+            found.add(_WORDS["model_hash"])
+        if not geometries_agree(self.geometry, other.geometry):
+            found.add("the deformation's geometry")
+        return sorted(found)
+
+    def _flat(self) -> dict[str, Any]:
+        values = {own.name: getattr(self, own.name) for own in fields(self) if own.name not in _NOT_COMPARED}
+        procedure = values.pop("procedure", None)
+        return values | {"deformation": self.deformation, "unit": self.unit} | (asdict(procedure) if procedure else {})
+
+    @abstractmethod
+    def described(self) -> dict[str, Any]:
+        """The task's own settings, as fields of each JSON record."""
+
+    @abstractmethod
+    def describe(self, record: Any, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
+        """One result, as fields of its JSON record."""
+
+
+_NOT_COMPARED = ("labels", "model_behaviour", "geometry", "length_unit", "parts")
+_WORDS = {"model_hash": "the model's weights or code", "data_hash": "data"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertifySettings(Settings):
+    kind = "certify"
+    table = "certificates"
+    record = CertificateRecord
+    key = ("object", "level")
+
+    smoothing: str
+    protocol: str
+    guarantee: str
+    norm: str
+    #: One for each part. There are none for results that came without their votes.
+    noises: tuple[PartNoise, ...]
+    sigmas: tuple[tuple[float, ...], ...]
+    procedure: Procedure
+    #: α was divided among this many σ, so that whoever holds an object may take its best one.
+    alpha_split: int = 1
+
+    @property
+    def levels(self) -> int:
+        return len(self.sigmas)
+
+    def region(self, level: int) -> Region:
+        return region_of([noise.region for noise in self.noises], self.sigmas[level])
+
+    def described(self) -> dict[str, Any]:
+        procedure = self.procedure
+        described = {
+            "guarantee": self.guarantee,
+            "norm": self.norm,
+            "smoothing": self.smoothing,
+            "protocol": self.protocol,
+            "alpha": procedure.alpha,
+            "alpha_split": self.alpha_split,
+            "selection_samples": procedure.selection_samples,
+            "stopping_rule": procedure.stopping_rule,
+            "seed": procedure.seed if self.noises else None,
+        }
+        if procedure.radius:
+            described |= {"asked_radius": one_or_list(procedure.radius), "max_samples": procedure.samples}
+        return described
+
+    def describe(self, record: CertificateRecord, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
+        described: dict[str, Any] = {
+            "prediction": record.candidate if record.radius > 0 else None,
+            "radius": record.radius,
+            "sigma": one_or_list(self.sigmas[record.level]),
+            "p_lower": record.p_lower,
+            "p_rival": record.p_rival,
+            "samples": record.samples,
+            "evaluations": record.evaluations,
+            "candidate": record.candidate,
+            "clean_prediction": record.clean_prediction,
+            "precision": record.precision,
+            "votes": json.loads(record.counts),
+        }
+        if self.procedure.radius:
+            described["certified"] = record.radius > 0
+        if len(self.parts) > 1 and self.noises:
+            radii = self.region(record.level).part_radii(
+                Bounds(record.p_lower, record.p_rival), Extent.of(stored.points)
+            )
+            described["part_radii"] = {part.name: radius for part, radius in zip(self.parts, radii)}
+        elif self.unit == "length" and frame:
+            described["scan_radius"] = Frame.from_json(frame).scan_length(record.radius, self.parts[0].per_point)
+        return described
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(Settings):
+    kind = "verify"
+    table = "verdicts"
+    record = VerdictRecord
+
+    ranges: tuple[tuple[float, float], ...]
+    tolerance: float | None
+    budget: int
+
+    @property
+    def parameter_units(self) -> list[Unit]:
+        return [part.unit for part in self.parts for _ in range(part.parameters)]
+
+    def described(self) -> dict[str, Any]:
+        return {"ranges": list(map(list, self.ranges)), "tolerance": self.tolerance, "budget": self.budget}
+
+    def describe(self, record: VerdictRecord, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
+        counterexample = json.loads(record.counterexample)
+        return {
+            "prediction": record.prediction,
+            "status": record.status,
+            "counterexample": counterexample,
+            "counterexample_class": None if counterexample is None else int(record.counterexample_class or 0),
+            "proved_bound": record.proved_bound,
+            "boxes": record.boxes,
+        }
+
+
+KINDS: dict[str, type[Settings]] = {kind.kind: kind for kind in (CertifySettings, VerifySettings)}
+
+
+def settings_from_json(text: str) -> Settings:
+    return _adapter(json.loads(text)["kind"]).validate_json(text)
+
+
+@cache
+def _adapter(kind: str) -> Any:
+    from pydantic import TypeAdapter  # Slow to import, and a run that is not stored never needs it.
+
+    return TypeAdapter(KINDS[kind])
+
+
+def one_or_list(values: tuple[float, ...]) -> float | list[float]:
+    return values[0] if len(values) == 1 else list(values)

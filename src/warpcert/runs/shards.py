@@ -1,0 +1,29 @@
+"""A run in parts, each in a file of its own."""
+
+import glob
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from warpcert.errors import WarpcertError
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Shard":
+        """Shard N of N is shard 0, so that arrays may count from 0 or from 1."""
+        match = re.fullmatch(r"(\d+)/(\d+)", text or "0/1")
+        if not match or not int(match[1]) <= int(match[2]) or not 1 <= int(match[2]) <= 100_000:
+            raise WarpcertError(f"a shard is I/N, with I from 0 to N − 1 or from 1 to N, not {text!r}")
+        return cls(int(match[1]) % int(match[2]), int(match[2]))
+
+    def file(self, run: Path) -> Path:
+        return run if self.total == 1 else run.with_name(f"{run.stem}.shard-{self.number}-of-{self.total}{run.suffix}")
+
+
+def shard_files(run: Path) -> list[Path]:
+    found = run.parent.glob(f"{glob.escape(run.stem)}.shard-*-of-*{glob.escape(run.suffix)}")
+    return sorted(path for path in found if not path.name.endswith("-journal"))

@@ -1,0 +1,179 @@
+"""A run on SQLite. An object's results are written in one transaction, so a crash leaves whole objects or none."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from warpcert.errors import WarpcertError, first_line
+from warpcert.runs.jobs import FORMAT_VERSION, StoredJob
+from warpcert.runs.migrations import MIGRATIONS
+from warpcert.runs.records import Record, StoredObject
+from warpcert.runs.settings import KINDS, Settings, settings_from_json
+from warpcert.runs.shards import Shard
+
+_APPLICATION_ID = int.from_bytes(b"warp")
+_COLUMN_TYPES = {float: "REAL", str: "TEXT"}
+
+
+def is_run(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6) == b"SQLite"
+
+
+def _schema() -> Iterator[str]:
+    yield "CREATE TABLE run (shard INTEGER, shards INTEGER)"
+    yield "CREATE TABLE jobs (id INTEGER PRIMARY KEY, settings TEXT)"
+    yield """CREATE TABLE objects (data_hash TEXT, object INTEGER, name TEXT, label INTEGER, frame TEXT, points BLOB,
+             PRIMARY KEY (data_hash, object))"""
+    for kind in KINDS.values():
+        columns = [f"{name} {_COLUMN_TYPES.get(own, 'INTEGER')}" for name, own in kind.record.__annotations__.items()]
+        key = ", ".join(kind.key)
+        yield f"CREATE TABLE {kind.table} (job INTEGER, {', '.join(columns)}, PRIMARY KEY (job, {key})) WITHOUT ROWID"
+    yield f"PRAGMA application_id = {_APPLICATION_ID}"
+    yield f"PRAGMA user_version = {FORMAT_VERSION}"
+
+
+class Store:
+    """Without a path, the run lives in a temporary database that SQLite removes by itself."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        if path and path.exists() and (not path.is_file() or (path.stat().st_size and not is_run(path))):
+            raise WarpcertError(f"cannot use {path} as a run: it exists, and is something else")
+        with self._explained():
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self.database = _connect(path.absolute() if path else "")
+
+    def close(self) -> None:
+        self.database.close()
+
+    def begin(self, jobs: Sequence[Settings], shard: Shard) -> None:
+        """Start the run, or make sure that the stored one is this very run. An earlier format is then upgraded."""
+        with self._transaction():
+            if self._value("SELECT count(*) FROM sqlite_master"):
+                self._migrate(self._checked_version())
+                self._require_same(jobs, shard)
+            else:
+                for statement in _schema():
+                    self.database.execute(statement)
+                self.database.execute("INSERT INTO run VALUES (?, ?)", shard)
+            self.database.executemany("REPLACE INTO jobs VALUES (?, ?)", enumerate(job.to_json() for job in jobs))
+
+    def _require_same(self, jobs: Sequence[Settings], shard: Shard) -> None:
+        stored = self._settings()
+        differences = sorted({name for old, new in zip(stored, jobs) for name in old.differences(new)})
+        if len(stored) != len(jobs):
+            differences = ["the list of jobs"]
+        if differences or self.shard() != shard:
+            named = ", ".join(differences or ["the shard"])
+            raise WarpcertError(f"{self.path} holds a run that differs in {named}; use another --out, or delete it")
+
+    def add(self, job: int, settings: Settings, objects: Mapping[int, StoredObject], records: Sequence[Record]) -> None:
+        """A second writer's records for the same objects are the same, and are ignored."""
+        slots = ", ".join("?" * (1 + len(settings.record._fields)))
+        with self._transaction():
+            self.database.executemany(
+                "INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?, ?, ?)",
+                [(settings.data_hash, index, *stored) for index, stored in objects.items()],
+            )
+            self.database.executemany(
+                f"INSERT OR IGNORE INTO {settings.table} VALUES ({slots})", [(job, *record) for record in records]
+            )
+
+    def done(self, job: int, settings: Settings) -> set[int]:
+        with self._explained():
+            query = f"SELECT DISTINCT object FROM {settings.table} WHERE job = ?"
+            return {index for (index,) in self.database.execute(query, (job,))}
+
+    def shard(self) -> Shard:
+        with self._explained():
+            return Shard(*self.database.execute("SELECT * FROM run").fetchone())
+
+    def read(self, jobs: Sequence[Settings] | None = None) -> list[StoredJob[Any]]:
+        """`jobs` spares parsing settings that the caller has. A file of an earlier format is left as it is."""
+        with self._transaction("BEGIN"):
+            version = self._checked_version()
+        if version < FORMAT_VERSION:
+            self._go_on_in_a_copy()
+            with self._transaction():
+                self._migrate(version)
+        with self._transaction("BEGIN"):
+            objects = dict[str, dict[int, StoredObject]]()
+            for data_hash, index, *fields in self.database.execute("SELECT * FROM objects"):
+                objects.setdefault(data_hash, {})[index] = StoredObject(*fields)
+            stored = []
+            for number, settings in enumerate(jobs or self._settings()):
+                query = f"SELECT {', '.join(settings.record._fields)} FROM {settings.table} WHERE job = ?"
+                records = self.database.execute(query, (number,)).fetchall()
+                stored.append(StoredJob.of(settings, objects.setdefault(settings.data_hash, {}), records))
+                if not stored[-1].objects.keys() >= set(stored[-1].rows["object"].unique()):
+                    raise WarpcertError(f"{self.path} is damaged: it has results for objects that it does not hold")
+            return stored
+
+    def _go_on_in_a_copy(self) -> None:
+        with self._explained():
+            original, self.database = self.database, _connect("")
+            original.backup(self.database)
+            original.close()
+
+    def _settings(self) -> list[Settings]:
+        with self._understood():
+            return [
+                settings_from_json(text) for (text,) in self.database.execute("SELECT settings FROM jobs ORDER BY id")
+            ]
+
+    def _checked_version(self) -> int:
+        """Call it inside a transaction, where no other writer can change the file's length."""
+        if self._value("PRAGMA application_id") != _APPLICATION_ID:
+            raise WarpcertError(f"{self.path} is not a warpcert run")
+        version = self._value("PRAGMA user_version")
+        if version > FORMAT_VERSION:
+            raise WarpcertError(f"{self.path} has format version {version}; upgrade warpcert to read it")
+        # SQLite fills a page that is cut short with zeros, and reads those as results.
+        if self.path and self.path.stat().st_size % self._value("PRAGMA page_size"):
+            raise WarpcertError(f"{self.path} is damaged: it is cut short, or has something after its end")
+        return version
+
+    def _migrate(self, version: int) -> None:
+        with self._understood():
+            for step in range(version, FORMAT_VERSION):
+                MIGRATIONS[step](self.database)
+                self.database.execute(f"PRAGMA user_version = {step + 1}")
+
+    def _value(self, query: str) -> int:
+        return self.database.execute(query).fetchone()[0]
+
+    @contextmanager
+    def _transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[None]:
+        with self._explained(), self.database:
+            self.database.execute(begin)
+            yield
+
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError) as error:
+            raise WarpcertError(f"{self.path} is damaged: its settings cannot be read ({first_line(error)})") from error
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WarpcertError(f"cannot use {self.path} as a run: {error.strerror}") from error
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                hint = "the disk may be full. Finished objects are safe: free some space and run the same command again"
+                raise WarpcertError(f"cannot write {self.path or 'the results'} ({error}); {hint}") from error
+            raise WarpcertError(f"cannot use {self.path} as a run: {first_line(error)}") from error
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    """By its plain path: SQLite takes no URI with a host in it, which is what a UNC path becomes."""
+    database = sqlite3.connect(path, timeout=600, isolation_level=None)
+    database.execute("PRAGMA trusted_schema = OFF")
+    return database

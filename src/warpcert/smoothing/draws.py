@@ -1,0 +1,107 @@
+"""Where randomness comes from, and how draws are shared between two noise levels."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Draws(NamedTuple):
+    #: (draws, dimensions): the noise that all points share, already scaled by σ.
+    values: np.ndarray
+    #: (draws,): each draw's key for `point_noise`.
+    keys: np.ndarray
+
+    def rows(self, chosen: np.ndarray | slice) -> "Draws":
+        return Draws(self.values[chosen], self.keys[chosen])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Draws"]) -> "Draws":
+        return cls(np.concatenate([part.values for part in parts]), np.concatenate([part.keys for part in parts]))
+
+
+class Law(ABC):
+    """A distribution with independent coordinates, each with its own scale."""
+
+    @abstractmethod
+    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """Up to a constant that does not depend on the scales."""
+
+    def move(self, generator: np.random.Generator, values: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Turn independent draws at scales `old` into independent draws at `new`, in place, by a maximal coupling.
+
+        Returns the rows that had to be redrawn.
+        """
+        redrawn = np.flatnonzero(self._in_excess(generator, values, old, new))
+        waiting = redrawn
+        while len(waiting):
+            proposals = self.sample(generator, new, max(256, len(values) * 5 // 4))
+            accepted = proposals[self._in_excess(generator, proposals, new, old)][: len(waiting)]
+            values[waiting[: len(accepted)]] = accepted
+            waiting = waiting[len(accepted) :]
+        return redrawn
+
+    def _in_excess(
+        self, generator: np.random.Generator, values: np.ndarray, own: np.ndarray, other: np.ndarray
+    ) -> np.ndarray:
+        """True with probability 1 − min(1, q_other / q_own)."""
+        log_ratio = self.log_density(values, other) - self.log_density(values, own)
+        return -generator.standard_exponential(len(values)) > log_ratio
+
+
+class GaussianLaw(Law):
+    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
+        return generator.standard_normal((count, len(scales))) * scales
+
+    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.square(values) @ (-0.5 / scales**2) - np.log(scales).sum()
+
+
+class UniformLaw(Law):
+    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
+        return generator.uniform(-1, 1, (count, len(scales))) * scales
+
+    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.where((np.abs(values) <= scales).all(1), -np.log(scales).sum(), -np.inf)
+
+
+class ConstantLaw(Law):
+    """Always the scales themselves: for noise that lies wholly in `point_noise`, and so is never shared."""
+
+    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
+        return np.tile(scales, (count, 1))
+
+    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.where((values == scales).all(1), 0.0, -np.inf)
+
+
+def fresh_keys(generator: np.random.Generator, count: int) -> np.ndarray:
+    """Keys 2³² apart, so that no two draws' point noise overlaps."""
+    return generator.integers(-(2**62), 2**62) + (np.arange(count) << 32)
+
+
+def splitmix64(counters: Tensor) -> Tensor:
+    """Output number `counter` of the SplitMix64 generator (Steele, Lea and Flood, 2014), as signed integers."""
+    bits = counters * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
+        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(multiplier)
+    return bits
+
+
+def point_noise(keys: Tensor, size: int) -> Tensor:
+    """`size` standard normals for each key. Being a function of the key, they can be made on any device."""
+    offsets = torch.arange(size, device=keys.device)
+    noise = torch.empty(len(keys), size, dtype=torch.float32, device=keys.device)
+    rows = max(1, (2**16 if keys.is_cpu else 2**24) // size)
+    for some_keys, some_noise in zip(keys.split(rows), noise.split(rows)):
+        bits = splitmix64(some_keys[:, None] + offsets).bitwise_right_shift_(12)
+        uniform = bits.double().add_(0.5).mul_(2.0**-51)  # On (−1, 1).
+        some_noise.copy_(uniform.erfinv_())
+    return noise.mul_(math.sqrt(2))

@@ -1,0 +1,210 @@
+"""What bounds on the class probabilities certify. docs/derivations.md proves each region."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from warpcert.smoothing.confidence import Bounds, boundary
+
+#: Tapering's noise: its Taylor terms, how fast their scales fall, and the scale of the noise on each point.
+TAYLOR_TERMS = 24
+DECAY = 0.8
+REMAINDER_NOISE = 0.001
+_CELLS = 2048
+
+
+class Extent(NamedTuple):
+    """All that a region depends on in a cloud."""
+
+    points: int
+    #: The largest |z|.
+    height: float
+    #: The sum of (|z| / height) ^ (2K + 2): about how many points are near that height.
+    near_top: float
+
+    @classmethod
+    def of(cls, points: np.ndarray) -> "Extent":
+        heights = np.abs(points[:, 2], dtype=np.float64)
+        top = float(heights.max())
+        return cls(len(points), top, float(((heights / (top or 1)) ** (2 * TAYLOR_TERMS + 2)).sum()))
+
+
+class Region(ABC):
+    """A set of deformations, given by a size for each part, that grows with the top class's lead."""
+
+    #: What a run calls it.
+    name: ClassVar[str]
+    depends_on_cloud: ClassVar[bool] = False
+
+    def radius(self, bounds: Bounds, extent: Extent) -> float:
+        """Every deformation smaller than this is certified. Zero means abstain."""
+        return self.earned(bounds, extent) if bounds.top > bounds.rival else 0.0
+
+    @abstractmethod
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        """The radius, given that the top class leads."""
+
+    def part_radii(self, bounds: Bounds, extent: Extent) -> list[float]:
+        """Each part's radius while the others are zero."""
+        return [self.radius(bounds, extent)]
+
+    def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
+        """Are all deformations up to these sizes certified?"""
+        return sizes[0] < self.radius(bounds, extent)
+
+    def needed_probability(self, sizes: Sequence[float], extent: Extent) -> float:
+        """The least top-class probability that certifies these sizes; 1 if none does."""
+        return boundary(lambda top: top < 1 and self.reaches(sizes, Bounds.from_top(top), extent), 1.0, 0.5)
+
+
+@dataclass(frozen=True)
+class OnePart(Region):
+    sigma: float
+
+
+class Circle(OnePart):
+    """Rotations, of which a radius of π is all."""
+
+    def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
+        radius = self.radius(bounds, extent)
+        return sizes[0] < radius or radius == math.pi
+
+
+def gaussian_budget(bounds: Bounds) -> float:
+    """How far, in standard deviations, Gaussian noise can be shifted before a rival may tie."""
+    return float(ndtri(bounds.top) - ndtri(bounds.rival)) / 2
+
+
+class Ball(OnePart):
+    """The deformation shifts Gaussian noise, by its own parameters unless a subclass says otherwise."""
+
+    name = "ball"
+
+    def shift(self, size: float, extent: Extent) -> float:
+        """How many standard deviations a deformation of this size moves the noise by, at most."""
+        return size / self.sigma
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        return self.sigma * gaussian_budget(bounds)
+
+
+class Cap(Circle, Ball):
+    """Rotations about any axis: one by θ shifts a Gaussian quaternion by 2 sin(θ/4)."""
+
+    name = "cap"
+
+    def shift(self, size: float, extent: Extent) -> float:
+        return 2 * math.sin(min(size, math.pi) / 4) / self.sigma
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        shift = self.sigma * gaussian_budget(bounds)
+        return math.pi if shift > math.sqrt(2) else min(4 * math.asin(shift / 2), math.nextafter(math.pi, 0))
+
+
+class Taper(Ball):
+    """Tapers up to a slope c, which adds log(1 + cz) to the noise's profile."""
+
+    name = "taper"
+    depends_on_cloud = True
+
+    def shift(self, size: float, extent: Extent) -> float:
+        tip = size * extent.height
+        if max(size, tip) >= 1:
+            return math.inf
+        series = sum((size / DECAY) ** (2 * order) for order in range(1, TAYLOR_TERMS + 1)) * (DECAY / self.sigma) ** 2
+        remainder = tip ** (TAYLOR_TERMS + 1) / ((TAYLOR_TERMS + 1) * (1 - tip) * REMAINDER_NOISE)
+        return math.sqrt(series + extent.near_top * remainder**2)
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        budget = gaussian_budget(bounds)
+        return boundary(lambda slope: self.shift(slope, extent) < budget, 0.0, 1.0)
+
+    def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
+        return self.shift(sizes[0], extent) < gaussian_budget(bounds)
+
+
+class Diamond(OnePart):
+    """The deformation shifts uniform noise, which moves no probability by more than ‖δ‖₁ / 2σ."""
+
+    name = "diamond"
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        return self.sigma * (bounds.top - bounds.rival)
+
+
+class Arc(Circle, Diamond):
+    """Uniform noise on one angle. Wide noise overlaps itself around the circle, and can then certify every angle."""
+
+    name = "arc"
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        radius = super().earned(bounds, extent)
+        return math.pi if radius > 2 * (math.pi - self.sigma) else radius
+
+
+class AffineBall(OnePart):
+    """Affine maps, which reshape the noise as well as shift it. Two bounds hold on the same votes."""
+
+    name = "affine-ball"
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        return max(self.path_radius(bounds), self.divergence_radius(bounds))
+
+    def path_radius(self, bounds: Bounds) -> float:
+        """From the fastest that a class probability can change along the straight path to the attack."""
+        edges = ndtr(np.linspace(ndtri(bounds.rival), ndtri(bounds.top), _CELLS + 1))
+        # 1 / slope is convex, so the midpoint rule errs on the safe side.
+        mass = (edges[1:] + edges[:-1]) / 2
+        variance = mass * (1 - mass)
+        density = np.exp(-(ndtri(mass) ** 2) / 2) / math.sqrt(2 * math.pi)
+        linear = np.minimum(density, np.sqrt(variance / (1 + 6 * self.sigma**2)))
+        slope = linear / self.sigma + np.sqrt(6 * np.maximum(variance - linear**2, 0))
+        return -math.expm1(-float((np.diff(edges) / slope).sum()) / 2)
+
+    def divergence(self, size: float) -> float:
+        """The most that a map of this size moves the noise by, in Kullback-Leibler divergence."""
+        return size**2 / (2 * self.sigma**2) + 3 * (size**2 / 2 - size - math.log1p(-size))
+
+    def divergence_radius(self, bounds: Bounds) -> float:
+        """From the least divergence at which a rival can tie."""
+        needed = -math.log1p(-((math.sqrt(bounds.top) - math.sqrt(bounds.rival)) ** 2))
+        return boundary(lambda size: self.divergence(size) < needed, 0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Joint(Region):
+    """Each part shifts a Gaussian noise of its own, so the shifts add in squares."""
+
+    parts: tuple[Ball, ...]
+    depends_on_cloud = True
+
+    def shift(self, sizes: Sequence[float], extent: Extent) -> float:
+        return math.hypot(*(part.shift(size, extent) for part, size in zip(self.parts, sizes)))
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        """The largest ℓ2 ball in the region, which touches its edge on one part's axis."""
+        return min(self.part_radii(bounds, extent))
+
+    def part_radii(self, bounds: Bounds, extent: Extent) -> list[float]:
+        return [part.radius(bounds, extent) for part in self.parts]
+
+    def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
+        return self.shift(sizes, extent) < gaussian_budget(bounds)
+
+
+REGIONS: dict[str, type[OnePart]] = {region.name: region for region in (Ball, Cap, Taper, Diamond, Arc, AffineBall)}
+
+
+def region_of(names: Sequence[str], sigmas: Sequence[float]) -> Region:
+    """From the name and the σ of each part's region."""
+    parts = [REGIONS[name](sigma) for name, sigma in zip(names, sigmas, strict=True)]
+    if len(parts) == 1:
+        return parts[0]
+    balls = tuple(part for part in parts if isinstance(part, Ball))
+    assert len(balls) == len(parts), "only Gaussian shifts compose"
+    return Joint(balls)

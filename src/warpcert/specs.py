@@ -1,0 +1,110 @@
+"""Which model and which data: one description of each, for the command line, study files and Python."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from warpcert import assumptions
+from warpcert.checkpoints import BUNDLED, load_model
+from warpcert.data.cloud import Cloud
+from warpcert.data.dataset import Dataset
+from warpcert.data.frame import Frame
+from warpcert.data.loading import load_dataset, load_in_frames
+from warpcert.models import Card, Network
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The arguments of `load_model`."""
+
+    source: str
+    weights: str | None = None
+    points: int | None = None
+    up: str | None = None
+    classes: tuple[str, ...] | None = None
+    k: int | None = None
+    pooling: str | None = None
+
+    @property
+    def name(self) -> str:
+        return Path(self.weights or self.source).name.removesuffix(".safetensors").removesuffix(".pth")
+
+    @property
+    def files(self) -> list[str | Path | None]:
+        return [self.source, self.weights, BUNDLED.get(self.source)]
+
+    def load(self) -> Network:
+        network = load_model(**vars(self))
+        card = network.card
+        if card.layout:
+            facts = [f"{card.points} points (--points)", f"trained {card.up} up (--model-up)"]
+            facts += [
+                f"{name} {value} (--{name})" for name, value in network.settings.items() if name in ("k", "pooling")
+            ]
+            if card.classes:
+                facts.append(f"classes {card.classes[0]} to {card.classes[-1]} (--classes)")
+            log.info(f"{card.layout}. The file cannot tell all of these, so check them: {', '.join(facts)}.")
+        return network
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The arguments of `load_dataset`, but for the number of points, which is the model's."""
+
+    source: Any
+    split: str = "test"
+    variant: str | None = None
+    limit: int | None = None
+    stratified: bool = False
+    up: str | None = None
+    normalize: bool = True
+    columns: str | tuple[str | int, ...] | None = None
+    seed: int = 0
+
+    @property
+    def files(self) -> list[Any]:
+        sources = (
+            self.source if isinstance(self.source, Sequence) and not isinstance(self.source, str) else [self.source]
+        )
+        return [source for source in sources if isinstance(source, str | os.PathLike)]
+
+    def load_for(self, card: Card) -> Dataset:
+        """Load the data as that model expects it: its points, its normalisation, and its class numbers.
+
+        Clouds that are already in memory keep their points and their scale.
+        """
+        if isinstance(self.source, Dataset):
+            data = self.source
+        elif isinstance(self.source, Cloud):
+            data = Dataset([self.source], [None], [0], name=self.source.name)
+        elif self.files:
+            data = self.load(card.points, card.wants_normalising)
+        else:
+            data = self.load(None, normalize=False)
+        chosen = bool(self.files) or isinstance(self.source, Dataset | Cloud)
+        assumptions.check_scale(data.clouds[0].points, card, on_purpose=chosen)
+        return data.adapted(card.normalization, card.classes)
+
+    def load_in_frames(self, frame_for: Callable[[str], Frame], card: Card) -> Dataset:
+        """Load each object as it was when it was certified."""
+        data = load_in_frames(self.source, frame_for, self.split, self.variant, self.limit, columns=self.columns)
+        return data.adapted(None, card.classes)
+
+    def load(self, points: int | None, normalize: bool = True) -> Dataset:
+        data = load_dataset(points=points, **vars(replace(self, normalize=self.normalize and normalize)))
+        frames = [cloud.frame for cloud in data.clouds]
+        dropped = sum(frame.dropped for frame in frames)
+        if dropped:
+            log.info(f"Dropped {dropped:,} rows that are not finite.")
+        short = sum(frame.weights is None and len(set(frame.chosen.tolist())) < data.size for frame in frames)
+        if short:
+            log.info(f"Repeated the points of {short:,} of the clouds, to reach {data.size}.")
+        if self.up is None and self.files and data.layout == "files":
+            axes = " or ".join(sorted({frame.up for frame in frames}))
+            log.info(f"The {axes} axis was taken as up; if that is wrong, give --up.")
+        return data

@@ -1,0 +1,7 @@
+"""What can be asked of a model on a dataset. Each is a `Task`."""
+
+from warpcert.tasks.certify import Certify
+from warpcert.tasks.task import Task
+from warpcert.tasks.verify import Verify
+
+__all__ = ["Certify", "Task", "Verify"]
