@@ -61,8 +61,8 @@ READ = {
     "logger.txt": "date time x y z i\n" + rows("2024-01-02 10:00:{n:02} {} {} {} 7"),
     "pandas.csv": ",0,1,2\n" + rows("{n},{},{},{}"),
     "pandas, no index.csv": "0,1,2\n" + rows("{},{},{}"),
-    "R.txt": '"x" "y" "z"\n' + rows('"{m}" {} {} {}'),
-    "R matrix.csv": '"","V1","V2","V3"\n' + rows('"{m}",{},{},{}'),
+    "R.csv": '"","x","y","z"\n' + rows('"{m}",{},{},{}'),
+    "optional text.txt": "P N E Z D\n" + rows("{gap} {1} {0} {2} TREE").replace(" TREE", "", 1),
 }
 #: Each with the cause, and the `columns` that read it.
 AMBIGUOUS = {
@@ -79,6 +79,8 @@ AMBIGUOUS = {
     "twice.csv": ("X,x,y,z\n" + rows("{n},{},{},{}"), "once each", "x,y,z"),
     "spaced names.txt": ("Point ID X Y Z GPS Time\n" + rows("{n} {} {} {} 5.0"), "does not line up", "2,3,4"),
     "spaced texts.txt": ("Point ID X Y Z i D\n" + rows("{n} {} {} {} 5 IRON PIN"), "does not line up", "2,3,4"),
+    "R.txt": ('"x" "y" "z"\n' + rows('"{m}" {} {} {}'), "does not line up", "2,3,4"),
+    "R matrix.csv": ('"","V1","V2","V3"\n' + rows('"{m}",{},{},{}'), "does not name x, y and z", "V1,V2,V3"),
     "short header.txt": ("x y z\n" + rows("{gap} {} {} {}"), "does not line up", "2,3,4"),
 }
 REFUSED = {
@@ -100,10 +102,13 @@ REFUSED = {
     "both marks.csv": ('x,y,z\n"1,200.5","1,300.5",1.5\n900.5,800.5,3.5\n', "line 2.*thousands"),
     "mixed marks.tsv": ("0.5\t2\t3\n1,377\t5\t6\n", "line 2.*thousands"),
     "total.csv": ("name,x,y,z\na,1.5,2,3\nb,4,5.5,6\nTotal,5.5,7.5,9\n", "line 4.*summary"),
-    "sum.csv": (rows("{},{},{}") + ",".join(f"{value:.2f}" for value in POINTS.sum(0)), "sum of the others"),
-    "mean.csv": (rows("p,{},{},{}") + "Mittel," + ",".join(map(str, POINTS.mean(0))), "mean of the others"),
+    "maximum.csv": (rows("p,{},{},{}") + "Maximum,50,50,50\n", "line 21.*summary"),
+    "sum.csv": (rows("{},{},{}") + ",".join(f"{value:.2f}" for value in POINTS.sum(0)), "sum or the mean"),
+    "mean.csv": (rows("p,{},{},{}") + "Mittel," + ",".join(map(str, POINTS.mean(0))), "sum or the mean"),
     "id, x and y.csv": (rows("{gap},{},{}"), "an id or a time"),
     "pandas.csv": ("0,1,2\n377,-264,640\n315,-1071,362\n", "a header or a point"),
+    "pandas, named index.csv": ("name,0,1,2\n" + rows("p,{},{},{}"), "a header or a point"),
+    "first cell.csv": ("x,y,z\n#DIV/0!,5,6\n7,8,9\n", "line 2.*spreadsheet error"),
     "transposed.xyz": ("0.5 1 2 7 3\n1 1.5 2 9 1\n0.2 3 3 3 8\n", "a point to a column"),
     "raster.asc": ("ncols 3\nnrows 2\ncellsize 1\n1 2 3\n4 5 6\n", "raster"),
 }
@@ -147,8 +152,8 @@ def test_first_rows_that_look_like_headers_are_kept():
 def test_a_fault_far_down_is_found_with_its_line(monkeypatch):
     monkeypatch.setattr(tables, "_BLOCK_BYTES", 500)
     whole = "x\ty\tz\n" + "7\t8\t9\n" * 1000
-    assert read("a.tsv", whole + "0,5\t1,377\t3\n")[-1].tolist() == [0.5, 1.377, 3]
-    for last in ("1,377\t2\t3\n", "1\t2\n", "1\t2\t3\t4\n"):
+    assert read("a.tsv", whole + "# a remark\n1\t2\t3\n")[-2:].tolist() == [[7, 8, 9], [1, 2, 3]]
+    for last in ("1.377\t2\t3\n", "1,377\t2\t3\n", "1\t2\n", "1\t2\t3\t4\n"):
         with pytest.raises(wc.WarpcertError, match="line 1002"):
             read("a.tsv", whole + last)
 

@@ -114,45 +114,34 @@ def are_normals_or_colours(triples: np.ndarray) -> bool:
     return bool(are_unit or (are_whole(triples) and triples.min() >= 0))
 
 
-def check_orientation(rows: int, width: int) -> None:
-    if width > MAX_COLUMNS or (width > 3 and rows == 3):
-        raise WarpcertError(
-            f"its rows of {width:,} numbers could be a grid, or have a point to a column; "
-            f"save it with a point to a row, or if it is so already, {HOW_TO_CHOOSE}"
-        )
-
-
-def check_unnamed(points: np.ndarray, first_row: Sequence[object], width: int, may_be_shifted: bool) -> None:
+def check_unnamed(
+    points: np.ndarray, first_row: Sequence[object], width: int, has_attributes: bool, is_xyz_first: bool = True
+) -> None:
     """Refuse the first three of `width` unnamed columns where they could well be something else.
 
-    `may_be_shifted` says that the next column could be z, with an id or a time before x.
+    Normals or colours in the next three, `has_attributes`, show that nothing stands before x.
     """
-    check_orientation(len(points), width)
+    if width > MAX_COLUMNS or (width > 3 and len(points) == 3):
+        problem = f"its rows of {width:,} numbers could be a grid, or have a point to a column"
+    elif width > 3 and not is_xyz_first:
+        problem = f"it has {width} numeric columns and no names"
+    elif _starts_with_label(points, could_be_shifted=width > 3 and not has_attributes):
+        problem = "its first column looks like an id or a time"
+    else:
+        return
+    raise WarpcertError(f"{problem}: {listed(first_row)}; {HOW_TO_CHOOSE}")
+
+
+def _starts_with_label(points: np.ndarray, could_be_shifted: bool) -> bool:
+    """A column that counts is never x. Where the fourth could be z, nor is one in order, or the only whole one."""
     spread = points[:: len(points) // 4096 + 1].astype(np.float64)
     spread = spread[np.isfinite(spread).all(1)]
-    if len(spread) > 1 and (_is_counter(spread, len(points)) or (may_be_shifted and _could_be_label(spread))):
-        raise WarpcertError(f"its first column looks like an id or a time: {listed(first_row)}; {HOW_TO_CHOOSE}")
-
-
-def _is_counter(points: np.ndarray, count: int) -> bool:
-    """Whether the first column is a clock, or numbers the `count` rows, in any order."""
-    first, others = points[:, 0], points[:, 1:]
-    if first.min() > _CLOCK_TIME and first.min() > 100 * np.abs(others).max():
-        return True
-    if len(first) < 5:
+    if len(spread) < (2 if could_be_shifted else 5):
         return False
-    steps = np.diff(first)
-    if not are_whole(first):
-        return np.ptp(steps) < 1e-3 * steps.min()
-    return steps.min() > 0 or (len(np.unique(first)) == len(first) and np.ptp(first) < 2 * count)
-
-
-def _could_be_label(points: np.ndarray) -> bool:
-    """Whether the first column is in order, or is numbered unlike the two after it."""
-    first, others = points[:, 0], points[:, 1:]
-    steps, distinct = np.diff(first), len(np.unique(first))
-    if steps.min() >= 0 or steps.max() <= 0:
+    first, others, steps = spread[:, 0], spread[:, 1:], np.diff(spread[:, 0])
+    is_clock = first.min() > max(_CLOCK_TIME, 100 * np.abs(others).max()) or np.ptp(steps) < 1e-3 * steps.min()
+    is_dense = len(np.unique(first)) == len(first) and np.ptp(first) < 2 * len(points)
+    if is_clock or (are_whole(first) and (steps.min() > 0 or is_dense)):
         return True
-    if np.mean(steps > 0) > 0.9 and distinct > len(first) / 2:  # Times start again with each sweep.
-        return True
-    return are_whole(first) and not are_whole(others)
+    is_in_order = max(np.mean(steps >= 0), np.mean(steps <= 0)) > 0.9
+    return could_be_shifted and bool(is_in_order or (are_whole(first) and not are_whole(others)))

@@ -9,7 +9,6 @@ from warpcert.data.columns import XYZ, Columns, GivenColumns, checked_columns
 from warpcert.data.formats.arrays import ARRAY_SUFFIXES, read_array
 from warpcert.data.formats.e57 import read_e57
 from warpcert.data.formats.glb import read_glb
-from warpcert.data.formats.headers import XYZ_FIRST_SUFFIXES
 from warpcert.data.formats.las import read_las
 from warpcert.data.formats.obj import read_obj
 from warpcert.data.formats.off import read_off
@@ -17,7 +16,7 @@ from warpcert.data.formats.pcd import read_pcd
 from warpcert.data.formats.ply import read_ply
 from warpcert.data.formats.raw import read_raw
 from warpcert.data.formats.stl import read_stl
-from warpcert.data.formats.tables import read_table
+from warpcert.data.formats.tables import XYZ_FIRST_SUFFIXES, read_table
 from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError, blame
 

@@ -58,8 +58,7 @@ def coordinates(array: Any, columns: Columns = None) -> np.ndarray:
     if columns is not None and columns != XYZ:
         return array[:, chosen_columns(columns, (), width)]
     if width > 3 and len(array):
-        has_attributes = are_normals_or_colours(array[:256, 3:6])
-        check_unnamed(array[:, :3], array[0].tolist(), width, may_be_shifted=not has_attributes)
+        check_unnamed(array[:, :3], array[0].tolist(), width, are_normals_or_colours(array[:256, 3:6]))
     return array[:, :3]
 
 
