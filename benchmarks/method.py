@@ -10,11 +10,11 @@ import warpcert as wc
 from benchmarks.common import timed
 from warpcert.certification.groups import certify_clouds
 from warpcert.certification.procedure import Procedure
-from warpcert.deformations import DEFORMATIONS
 from warpcert.checkpoints import BUNDLED
+from warpcert.deformations import DEFORMATIONS
 from warpcert.inference import Classifier
-from warpcert.smoothing.regions import Extent
 from warpcert.smoothing.confidence import bounds_from_votes
+from warpcert.smoothing.regions import Extent
 from warpcert.verification import Question, Verifier
 
 PAPER_TEN = [name for name in DEFORMATIONS if name not in ("rotation-x", "rotation-y")]
@@ -73,7 +73,8 @@ def noise(inputs):
             return list(certify_clouds(voter, [middle_smoothing(name)], Procedure(), data.clouds, data.indices))
 
         whole, rest = (
-            min(timed(partial(run, voter))[0] for _ in range(2)) for voter in (classifier, Idle(classifier.network, inputs.device))
+            min(timed(partial(run, voter))[0] for _ in range(2))
+            for voter in (classifier, Idle(classifier.network, inputs.device))
         )
         yield name, f"{1000 * whole / len(data):.0f}", f"{rest / whole:.1%}"
 

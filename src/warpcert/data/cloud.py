@@ -21,7 +21,7 @@ _MAX_COORDINATE = 1e300
 _NORM_ORDER = {"sphere": 2, "cube": np.inf, "none": None}
 
 
-class Scan(NamedTuple):
+class Contents(NamedTuple):
     """What a file holds, in its own axes and units."""
 
     vertices: np.ndarray
@@ -78,7 +78,13 @@ def as_cloud(cloud: Any) -> Cloud:
 
 
 def fit_cloud(
-    scan: Scan, name: str, points: int | None, up: str | None, normalization: str, seed: int = 0, in_order: bool = False
+    scan: Contents,
+    name: str,
+    points: int | None,
+    up: str | None,
+    normalization: str,
+    seed: int = 0,
+    in_order: bool = False,
 ) -> Cloud:
     """Choose the points and fit the frame. `in_order` says that the scan's first rows are already a good sample."""
     vertices, up = scan.vertices, checked_axis(up or scan.up)

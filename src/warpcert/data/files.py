@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import XYZ, Columns, GivenColumns, checked_columns
 from warpcert.data.formats.arrays import ARRAY_SUFFIXES, read_array
 from warpcert.data.formats.e57 import read_e57
@@ -21,7 +21,7 @@ from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError, blame
 
 #: Formats that say which values are x, y and z.
-_READERS: dict[str, Callable[[Path], Scan]] = {
+_READERS: dict[str, Callable[[Path], Contents]] = {
     ".ply": read_ply,
     ".off": read_off,
     ".obj": read_obj,
@@ -32,14 +32,14 @@ _READERS: dict[str, Callable[[Path], Scan]] = {
     ".laz": read_las,
     ".e57": read_e57,
 }
-_COLUMN_READERS: dict[str, Callable[[Path, Columns], Scan]] = {
+_COLUMN_READERS: dict[str, Callable[[Path, Columns], Contents]] = {
     ".bin": read_raw,
     **dict.fromkeys((*XYZ_FIRST_SUFFIXES, ".txt", ".csv", ".tsv"), read_table),
     **dict.fromkeys(ARRAY_SUFFIXES, read_array),
 }
 
 
-def read_scan(path: Path, *, columns: GivenColumns = None) -> Scan:
+def read_scan(path: Path, *, columns: GivenColumns = None) -> Contents:
     chosen, suffix = checked_columns(columns), path.suffix.lower()
     with blame(path), warnings.catch_warnings(action="ignore"):
         check_file(path)

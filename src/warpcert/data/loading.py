@@ -13,7 +13,7 @@ import torch
 
 from warpcert.data.axes import checked_axis
 from warpcert.data.cache import cached_sample
-from warpcert.data.cloud import DEFAULT_POINTS, Cloud, Scan, fit_cloud, unit_of
+from warpcert.data.cloud import DEFAULT_POINTS, Cloud, Contents, fit_cloud, unit_of
 from warpcert.data.columns import Columns, GivenColumns, checked_columns
 from warpcert.data.dataset import Dataset
 from warpcert.data.files import read_scan
@@ -113,10 +113,10 @@ def load_dataset(
     return Dataset(clouds, chosen_labels, indices, classes, normalization, _name(source), parts[0].layout)
 
 
-def _scan(content: Any, columns: Columns) -> Scan:
+def _scan(content: Any, columns: Columns) -> Contents:
     if isinstance(content, Path):
         return read_scan(content, columns=columns)
-    return Scan(coordinates(content, columns))
+    return Contents(coordinates(content, columns))
 
 
 def _check_labels(labels: Sequence[int], classes: int, name: str) -> None:
@@ -235,7 +235,7 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
     if isinstance(entry.content, np.ndarray):
         if not np.isfinite(entry.content).all():
             raise WarpcertError("the cloud has NaN or infinite coordinates")
-        return fit_cloud(Scan(entry.content), entry.name, *settings)
+        return fit_cloud(Contents(entry.content), entry.name, *settings)
     file = entry.content
 
     def sample() -> Cloud:

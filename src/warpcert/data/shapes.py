@@ -3,7 +3,7 @@
 import numpy as np
 import trimesh
 
-from warpcert.data.cloud import Scan, fit_cloud
+from warpcert.data.cloud import Contents, fit_cloud
 from warpcert.data.dataset import Dataset
 
 
@@ -32,7 +32,7 @@ def everyday_meshes() -> dict[str, trimesh.Trimesh]:
 def everyday_objects(points: int) -> Dataset:
     meshes = everyday_meshes()
     clouds = [
-        fit_cloud(Scan(np.array(mesh.vertices), np.array(mesh.faces)), name, points, "z", "sphere")
+        fit_cloud(Contents(np.array(mesh.vertices), np.array(mesh.faces)), name, points, "z", "sphere")
         for name, mesh in meshes.items()
     ]
     return Dataset(clouds, range(len(clouds)), range(len(clouds)), tuple(meshes), "sphere", "demo objects")

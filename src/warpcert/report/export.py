@@ -12,7 +12,7 @@ import numpy as np
 
 from warpcert.deformations import Deformation
 from warpcert.errors import look_up
-from warpcert.report.results import Results
+from warpcert.report.results import Results, started
 from warpcert.report.verification import Verification
 from warpcert.report.wording import file_name
 from warpcert.runs.legacy import legacy_files
@@ -55,7 +55,7 @@ def _cell(value: Any) -> Any:
 
 def _write_legacy(results: Results, folder: Path, inputs: Sequence[Path]) -> None:
     taken: set[str] = set()
-    for job in results.started(CertifySettings):
+    for job in started(results.jobs, CertifySettings):
         for name, lines in legacy_files(job):
             path = folder / f"{file_name(name, taken)}.csv"
             _LEGACY.check(path, inputs)

@@ -21,11 +21,8 @@ class Results:
         self.jobs = list(jobs)
         #: What the runs should hold and do not, in words.
         self.missing = [*missing, *filter(None, map(_shortfall, self.jobs))]
-        self.sweeps = sweeps_of(self.started(CertifySettings))
-        self.verifications = [Verification([job]) for job in self.started(VerifySettings)]
-
-    def started(self, kind: type[Settings]) -> list[StoredJob[Any]]:
-        return [job for job in self.jobs if isinstance(job.settings, kind) and len(job.rows)]
+        self.sweeps = sweeps_of(started(self.jobs, CertifySettings))
+        self.verifications = [Verification([job]) for job in started(self.jobs, VerifySettings)]
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The objects that `--json` prints."""
@@ -73,6 +70,10 @@ def load_results(*runs: str | Path) -> Results:
         runs: Runs, whose shards are found and merged; 3DeformRS's CSV files; or folders of either.
     """
     return Results(*read_runs(runs))
+
+
+def started(jobs: Iterable[StoredJob[Any]], kind: type[Settings]) -> list[StoredJob[Any]]:
+    return [job for job in jobs if isinstance(job.settings, kind) and len(job.rows)]
 
 
 def _shortfall(job: StoredJob[Any]) -> str | None:

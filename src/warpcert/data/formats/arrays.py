@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import (
     MAX_COLUMNS,
     XYZ,
@@ -113,6 +113,6 @@ def points_array(arrays: Mapping[str, Any]) -> Any:
     return points
 
 
-def read_array(path: Path, columns: Columns) -> Scan:
+def read_array(path: Path, columns: Columns) -> Contents:
     with open_arrays(path) as arrays:
-        return Scan(np.array(coordinates(points_array(arrays), columns)))
+        return Contents(np.array(coordinates(points_array(arrays), columns)))

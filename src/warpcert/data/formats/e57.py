@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.limits import check_claim
 from warpcert.errors import WarpcertError
 
@@ -16,7 +16,7 @@ _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 _PAGE, _CHECKSUM = 1024, 4
 
 
-def read_e57(path: Path) -> Scan:
+def read_e57(path: Path) -> Contents:
     _check_self_contained(path)
     try:
         from pye57 import libe57
@@ -31,7 +31,7 @@ def read_e57(path: Path) -> Scan:
         parts = [_posed(_points(file, scan["points"]), scan) for scan in scans if scan["points"].childCount()]
     finally:
         file.close()
-    return Scan(np.concatenate([np.empty((0, 3)), *parts]))
+    return Contents(np.concatenate([np.empty((0, 3)), *parts]))
 
 
 def _check_self_contained(path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import joined
 from warpcert.data.limits import check_claim
 from warpcert.errors import WarpcertError
@@ -23,7 +23,7 @@ _SHAPING_EXTENSIONS = {
 _TRIANGLE_FAN = 6
 
 
-def read_glb(path: Path) -> Scan:
+def read_glb(path: Path) -> Contents:
     import trimesh
 
     content = path.read_bytes()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.errors import WarpcertError
 
@@ -17,7 +17,7 @@ class _Faces(NamedTuple):
     vertices_before: list[int]
 
 
-def read_obj(path: Path) -> Scan:
+def read_obj(path: Path) -> Contents:
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\\\n", " ")
     vertex_lines: list[str] = []
     materials = [_Faces([], [], [])]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.data.limits import check_claim, check_nothing_left
 from warpcert.errors import WarpcertError
@@ -14,7 +14,7 @@ from warpcert.errors import WarpcertError
 _HEADER = re.compile(r"\s*(?:ST)?C?N?C?OFF\s*(\d+)\s+(\d+).*")
 
 
-def read_off(path: Path) -> Scan:
+def read_off(path: Path) -> Contents:
     text = re.sub("#.*", "", path.read_text(encoding="utf-8-sig", errors="replace"))
     header = _HEADER.match(text)
     if header is None:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import named_columns
 from warpcert.data.formats.arrays import coordinates
 from warpcert.data.limits import check_claim, check_nothing_left
@@ -15,7 +15,7 @@ from warpcert.errors import WarpcertError
 _Header = dict[str, list[str]]
 
 
-def read_pcd(path: Path) -> Scan:
+def read_pcd(path: Path) -> Contents:
     with path.open("rb") as file:
         header = _read_header(file)
         claimed = int(header["POINTS"][0])
@@ -27,7 +27,7 @@ def read_pcd(path: Path) -> Scan:
     check_nothing_left(points[claimed:].tobytes())
     if int(header["HEIGHT"][0]) > 1:  # An organised scan keeps a row for each ray, with zeros where none returned.
         points = np.where(points.any(1, keepdims=True), points, np.nan)
-    return Scan(points)
+    return Contents(points)
 
 
 def _read_header(file: BinaryIO) -> _Header:

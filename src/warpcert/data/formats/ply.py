@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.data.limits import check_claim, check_nothing_left
 from warpcert.errors import WarpcertError, look_up
@@ -62,7 +62,7 @@ class _Values(NamedTuple):
 _Table = dict[str, _Values]
 
 
-def read_ply(path: Path) -> Scan:
+def read_ply(path: Path) -> Contents:
     with path.open("rb") as file:
         byte_order, elements = _read_header(file)
         for element in elements:
@@ -74,7 +74,7 @@ def read_ply(path: Path) -> Scan:
         raise WarpcertError("it has no points with x, y and z")
     vertices = np.stack([vertex[axis].flat for axis in "xyz"], 1, dtype=np.float64)
     if not face:
-        return Scan(vertices)
+        return Contents(vertices)
     corners = next(iter(face.values())) if len(face) == 1 else face.get("vertex_indices", face.get("vertex_index"))
     if corners is None:
         raise WarpcertError("its faces have no vertex_indices")

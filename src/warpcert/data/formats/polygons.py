@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpcert.data.cloud import Scan, unit_of
+from warpcert.data.cloud import Contents, unit_of
 from warpcert.errors import WarpcertError
 
 
@@ -16,12 +16,12 @@ class Polygons(NamedTuple):
     corners: np.ndarray
 
 
-def mesh_scan(vertices: np.ndarray, triangles: np.ndarray) -> Scan:
+def mesh_scan(vertices: np.ndarray, triangles: np.ndarray) -> Contents:
     """Without triangles, the vertices are a cloud."""
-    return Scan(vertices, triangles if len(triangles) else None)
+    return Contents(vertices, triangles if len(triangles) else None)
 
 
-def joined(parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scan:
+def joined(parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> Contents:
     """One mesh from the vertices and triangles of several."""
     vertices, triangles, offset = [np.empty((0, 3))], [np.empty((0, 3), np.int64)], 0
     for part_vertices, part_triangles in parts:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import XYZ, Columns, are_whole, chosen_columns, named_columns
 from warpcert.errors import WarpcertError
 
@@ -15,7 +15,7 @@ _HOW_TO_NAME = "name every column with --columns, as in x,y,z or x,y,z,intensity
 _MAX_COORDINATE = 1e9
 
 
-def read_raw(path: Path, columns: Columns) -> Scan:
+def read_raw(path: Path, columns: Columns) -> Contents:
     if path.stat().st_size % 4:
         raise WarpcertError("it is cut short, or does not hold float32 values")
     values = np.fromfile(path, "<f4")
@@ -35,14 +35,14 @@ def read_raw(path: Path, columns: Columns) -> Scan:
         points = values.reshape(-1, len(columns))[:, named_columns(columns)]
     if (np.abs(points[np.isfinite(points)]) > _MAX_COORDINATE).any():
         raise WarpcertError("its values do not look like float32 coordinates; save them as .npy")
-    return Scan(points)
+    return Contents(points)
 
 
-def _scanobjectnn(rows: np.ndarray) -> Scan:
+def _scanobjectnn(rows: np.ndarray) -> Contents:
     """The object is the commonest semantic label other than 0, 1 and 2, as in the dataset's own loader."""
     semantic = rows[:, -1]
     labels, sizes = np.unique(semantic[~np.isin(semantic, (0, 1, 2))], return_counts=True)
-    return Scan(rows[:, :3], foreground=semantic == labels[sizes.argmax()] if len(labels) else None)
+    return Contents(rows[:, :3], foreground=semantic == labels[sizes.argmax()] if len(labels) else None)
 
 
 def _known_layout(name: str, values: np.ndarray) -> Columns:

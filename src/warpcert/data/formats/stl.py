@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import joined
 from warpcert.errors import WarpcertError
 
 
-def read_stl(path: Path) -> Scan:
+def read_stl(path: Path) -> Contents:
     """STL repeats a vertex for each triangle. Merging in order of appearance keeps a deformed file's numbering."""
     import trimesh
 
@@ -23,4 +23,4 @@ def read_stl(path: Path) -> Scan:
         raise WarpcertError("it has no triangles, or is cut short")
     _, first, inverse = np.unique(vertices, axis=0, return_index=True, return_inverse=True)
     renumbered = first.argsort().argsort()[inverse.ravel()]
-    return Scan(vertices[np.sort(first)], renumbered[faces])
+    return Contents(vertices[np.sort(first)], renumbered[faces])

@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from warpcert.data.cloud import Scan
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import (
     HOW_TO_CHOOSE,
     XYZ,
@@ -60,7 +60,7 @@ class _Layout(NamedTuple):
     decimal_mark: str
 
 
-def read_table(path: Path, columns: Columns) -> Scan:
+def read_table(path: Path, columns: Columns) -> Contents:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         separator, above, rows = _divide(list(islice(_filled(file), _HEAD_LINES)))
         header = _header(above, rows, separator)
@@ -75,7 +75,7 @@ def read_table(path: Path, columns: Columns) -> Scan:
         is_xyz_first = path.suffix.lower() in XYZ_FIRST_SUFFIXES or (path.suffix.lower() == ".txt" and has_attributes)
         could_be_split = separator == "," and not any("." in cell for row in rows for cell in row)
         check_unnamed(points, rows[0], len(numeric), has_attributes, is_xyz_first and not could_be_split)
-    return Scan(points)
+    return Contents(points)
 
 
 def _filled(texts: Iterable[str], start: int = 1) -> Iterable[_Line]:
