@@ -21,6 +21,7 @@ from warpcert.runs.shards import Shard
 from warpcert.runs.store import Store
 from warpcert.study.jobs import Job
 from warpcert.tasks import Certify
+from warpcert.tasks.noise import NoiseSpec
 
 # A child's peak memory starts from its parent's, so a small process stands between this one and the command.
 _MEASURE = """import resource, subprocess, sys
@@ -109,7 +110,7 @@ def synthetic_records(levels, labels, generator):
 def write_synthetic_run(path, data, models, datasets):
     """Made-up votes in the shape of the paper's study. Returns the number of certificates."""
     network, generator = wc.load_model("pointnet"), np.random.default_rng(0)
-    tasks = [Certify.of(network.card, name, protocol="paper", procedure=Procedure()) for name in PAPER_TEN]
+    tasks = [Certify.of(network.card, NoiseSpec(name, protocol="paper"), Procedure()) for name in PAPER_TEN]
     copies = [data.named(f"dataset {number}") for number in range(datasets)]
     jobs = [Job.of(f"model {model}", network, own, task) for model in range(models) for own in copies for task in tasks]
     classifier = Classifier(network)

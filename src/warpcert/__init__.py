@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from warpcert.data.frame import Frame as Frame
     from warpcert.data.loading import load_cloud as load_cloud
     from warpcert.data.loading import load_dataset as load_dataset
+    from warpcert.data.loading import load_scan as load_scan
+    from warpcert.data.scan import Scan as Scan
     from warpcert.deformations import Deformation as Deformation
     from warpcert.deformations import deformation_for as deformation_for
+    from warpcert.deployment import deploy as deploy
     from warpcert.errors import WarpcertError as WarpcertError
     from warpcert.report import Results as Results
     from warpcert.report import load_results as load_results
@@ -41,8 +44,10 @@ _PUBLIC = {
     "data.cloud": ("Cloud",),
     "data.dataset": ("Dataset",),
     "data.frame": ("Frame",),
-    "data.loading": ("load_cloud", "load_dataset"),
+    "data.loading": ("load_cloud", "load_dataset", "load_scan"),
+    "data.scan": ("Scan",),
     "deformations": ("Deformation", "deformation_for"),
+    "deployment": ("deploy",),
     "errors": ("WarpcertError",),
     "report": ("Results", "load_results"),
     "smoothing.choice": ("define_deformation", "sigma_grid", "smoothing_for"),

@@ -13,6 +13,7 @@ from warpcert.specs import DataSpec
 from warpcert.study.jobs import Job
 from warpcert.study.runner import Devices, Execution, run_jobs
 from warpcert.tasks import Certify
+from warpcert.tasks.noise import NoiseSpec
 from warpcert.units import Numbers
 
 
@@ -36,6 +37,10 @@ def sweep(
     precision: str = "auto",
     allow_low_accuracy: bool = False,
     columns: Any = None,
+    whole_scan: bool | None = None,
+    units: str | None = None,
+    added: int = 0,
+    deleted: int = 0,
 ) -> Sweep:
     """Certify every object at every σ.
 
@@ -59,13 +64,16 @@ def sweep(
         precision: As for `SmoothedClassifier`.
         allow_low_accuracy: Go on even if clean accuracy is near chance.
         columns: As for `load_dataset`.
+        whole_scan: As for `smoothing_for`. Default: as the model was trained. `data` may then also be `Scan`s.
+        units: Of whole scans, so that a length may be written as `2cm`.
+        added: For whole scans, all that is certified must hold with this many points added anywhere.
+        deleted: And with this many deleted.
     """
     network = as_network(model)
     procedure = Procedure(samples, selection_samples, alpha, seed, share=share)
-    task = Certify.of(
-        network.card, deformation, sigmas, protocol=protocol, procedure=procedure, radius=radius, precision=precision
-    )
-    dataset = DataSpec(data, columns=columns, seed=procedure.seed).load_for(network.card)
+    noise = NoiseSpec(deformation, sigmas, protocol, radius, whole_scan, units, added=added, deleted=deleted)
+    task = Certify.of(network.card, noise, procedure, precision)
+    dataset = DataSpec(data, columns=columns, seed=procedure.seed).load_for(network.card, task.whole_scan)
     job = Job.of(name, network, dataset, task, batch_size)
     return Results(run_jobs([job], Execution(out, device=device, allow_low_accuracy=allow_low_accuracy))).sweeps[0]
 

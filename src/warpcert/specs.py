@@ -13,7 +13,9 @@ from warpcert.data.cloud import Cloud
 from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
 from warpcert.data.loading import load_dataset, load_in_frames
+from warpcert.data.scan import Scan, as_scan
 from warpcert.models import Card, Network
+from warpcert.smoothing.whole_scan import WholeScan
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +75,14 @@ class DataSpec:
         )
         return [source for source in sources if isinstance(source, str | os.PathLike)]
 
-    def load_for(self, card: Card) -> Dataset:
+    def load_for(self, card: Card, whole_scan: WholeScan | None = None) -> Dataset:
         """Load the data as that model expects it: its points, its normalisation, and its class numbers.
 
         Clouds that are already in memory keep their points and their scale.
         """
+        if whole_scan and whole_scan.points and whole_scan.normalization:
+            scans = self._scans(whole_scan.points).as_scans(whole_scan.points, whole_scan.normalization)
+            return scans.adapted(None, card.classes)
         if isinstance(self.source, Dataset):
             data = self.source
         elif isinstance(self.source, Cloud):
@@ -90,19 +95,39 @@ class DataSpec:
         assumptions.check_scale(data.clouds[0].points, card, on_purpose=chosen)
         return data.adapted(card.normalization, card.classes)
 
+    def _scans(self, points: int) -> Dataset:
+        if isinstance(self.source, Dataset):
+            return self.source
+        given = self.source if isinstance(self.source, list) else [self.source]
+        if given and all(isinstance(own, Scan | Cloud) for own in given):
+            clouds = [as_scan(own).as_cloud(1, "sphere") for own in given]
+            return Dataset(clouds, [None] * len(clouds), range(len(clouds)), name=clouds[0].name or "data")
+        return self.load(points, whole_scan=True)
+
     def load_in_frames(self, frame_for: Callable[[str], Frame], card: Card) -> Dataset:
         """Load each object as it was when it was certified."""
-        data = load_in_frames(self.source, frame_for, self.split, self.variant, self.limit, columns=self.columns)
+        data = load_in_frames(
+            self.source,
+            frame_for,
+            self.split,
+            self.variant,
+            self.limit,
+            columns=self.columns,
+            up=self.up,
+            seed=self.seed,
+        )
         return data.adapted(None, card.classes)
 
-    def load(self, points: int | None, normalize: bool = True) -> Dataset:
-        data = load_dataset(points=points, **vars(replace(self, normalize=self.normalize and normalize)))
+    def load(self, points: int | None, normalize: bool = True, whole_scan: bool = False) -> Dataset:
+        data = load_dataset(
+            points=points, whole_scan=whole_scan, **vars(replace(self, normalize=self.normalize and normalize))
+        )
         frames = [cloud.frame for cloud in data.clouds]
         dropped = sum(frame.dropped for frame in frames)
         if dropped:
             log.info(f"Dropped {dropped:,} rows that are not finite.")
         short = sum(frame.weights is None and len(set(frame.chosen.tolist())) < data.size for frame in frames)
-        if short:
+        if short and not whole_scan:
             log.info(f"Repeated the points of {short:,} of the clouds, to reach {data.size}.")
         if self.up is None and self.files and data.layout == "files":
             axes = " or ".join(sorted({frame.up for frame in frames}))

@@ -13,6 +13,7 @@ from warpcert.certification.procedure import Procedure
 from warpcert.certification.sampling import BLOCK, ESTIMATION, SELECTION, Sampler
 from warpcert.errors import WarpcertError
 from warpcert.smoothing.confidence import Bounds, class_wins, exceeds, rival_votes, upper_bound
+from warpcert.smoothing.edits import with_edits
 from warpcert.smoothing.smoothing import Smoothing
 
 #: A yes-or-no question is given up once the answer is no at this level. Giving up never makes a certificate wrong.
@@ -44,7 +45,8 @@ def certify_radius(sampler: Sampler, smoothing: Smoothing, procedure: Procedure)
     assert procedure.radius
     alpha, most = procedure.alpha, procedure.samples
     candidates = sampler.count_votes([smoothing], SELECTION, procedure.selection_samples).votes[:, 0].argmax(1)
-    needed = {extent: smoothing.region.needed_probability(procedure.radius, extent) for extent in set(sampler.extents)}
+    region = with_edits(smoothing.region, procedure.edits)
+    needed = {extent: region.needed_probability(procedure.radius, extent) for extent in set(sampler.extents)}
     poll, certificates = sampler.start_poll(smoothing, most), {}
     for seen in _looks_an_eighth_apart(most):
         undecided = [cloud for cloud in sampler.objects if cloud not in certificates]

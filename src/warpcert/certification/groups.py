@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from warpcert import assumptions
 from warpcert.certification import algorithms
@@ -18,8 +17,8 @@ from warpcert.certification.sampling import BLOCK, Sampler
 from warpcert.data.cloud import Cloud
 from warpcert.inference.classifier import Classifier, Vote
 from warpcert.smoothing.draws import Draws
-from warpcert.smoothing.regions import Extent
 from warpcert.smoothing.smoothing import Smoothing
+from warpcert.smoothing.source import Source, extent_of, size_of
 
 Result = TypeVar("Result")
 _MOST_OBJECTS = 512
@@ -37,7 +36,7 @@ def certify_clouds(
     shared = procedure.share and not procedure.radius
     chains = [smoothings] if shared else [[smoothing] for smoothing in smoothings]
     draws = _EARLY_DRAWS if procedure.radius else min(procedure.samples, BLOCK) * (3 + len(chains[0])) // 4
-    for members in _groups(classifier, clouds, draws):
+    for members in _groups(classifier, smoothings[0], clouds, draws):
         group = _Group(classifier, clouds[members], indices[members], procedure.seed)
         certificates: list[list[Certificate]] = [[] for _ in group.clouds]
         for chain in chains:
@@ -57,7 +56,7 @@ def predict_clouds(
     classifier: Classifier, smoothing: Smoothing, procedure: Procedure, clouds: Sequence[Cloud]
 ) -> Iterator[Prediction]:
     """The noise is fresh: an attacker who knew it could aim at it."""
-    for members in _groups(classifier, clouds, _EARLY_DRAWS):
+    for members in _groups(classifier, smoothing, clouds, _EARLY_DRAWS):
         group = _Group(classifier, clouds[members], range(len(clouds))[members], secrets.randbits(128))
         for found, precision in group.run(
             [smoothing], lambda sampler: algorithms.predict(sampler, smoothing, procedure)
@@ -65,10 +64,10 @@ def predict_clouds(
             yield found._replace(precision=precision)
 
 
-def _groups(classifier: Classifier, clouds: Sequence[Cloud], draws: int) -> Iterator[slice]:
+def _groups(classifier: Classifier, smoothing: Smoothing, clouds: Sequence[Cloud], draws: int) -> Iterator[slice]:
     """Neighbours of one size, as many as keep the device busy with `draws` each."""
     start = 0
-    for points, same in groupby(len(cloud.points) for cloud in clouds):
+    for points, same in groupby(size_of(cloud, smoothing) for cloud in clouds):
         stop = start + len(list(same))
         size = max(1, min(_MOST_OBJECTS, classifier.batcher.capacity(points) // draws))
         yield from (slice(first, min(first + size, stop)) for first in range(start, stop, size))
@@ -78,12 +77,12 @@ def _groups(classifier: Classifier, clouds: Sequence[Cloud], draws: int) -> Iter
 class _Group:
     def __init__(self, classifier: Classifier, clouds: Sequence[Cloud], indices: Sequence[int], seed: int) -> None:
         self.classifier, self.clouds, self.indices, self.seed = classifier, clouds, indices, seed
-        self.points = torch.stack([cloud.points for cloud in clouds]).to(classifier.device)
-        self.extents = [Extent.of(cloud.points.numpy()) for cloud in clouds]
 
     def run(self, chain: Sequence[Smoothing], algorithm: Callable[[Sampler], list[Result]]) -> list[tuple[Result, str]]:
         """Each object's result, and the precision of its votes."""
-        smoothing, size = chain[0], self.points.shape[1]
+        smoothing = chain[0]
+        source = Source(self.clouds, smoothing, self.classifier.device)
+        size, all_extents = source.size, [extent_of(cloud, smoothing) for cloud in self.clouds]
         for cloud in self.clouds:
             assumptions.check_deformation(smoothing.deformation, {chain[0].sigma, chain[-1].sigma}, cloud.points)
         classes = self.classifier.classes(size)
@@ -91,11 +90,9 @@ class _Group:
         def on_some(objects: Sequence[int], vote: Vote) -> list[Result]:
             def votes(owners: np.ndarray, draws: Draws) -> np.ndarray:
                 sources = np.asarray(objects)[owners]
-                return vote(
-                    owners, draws.keys, lambda rows: smoothing.apply(self.points[sources[rows]], draws.rows(rows))
-                )
+                return vote(owners, draws.keys, lambda rows: source.noisy(sources[rows], draws.rows(rows)))
 
-            extents = [self.extents[cloud] for cloud in objects]
+            extents = [all_extents[cloud] for cloud in objects]
             return algorithm(Sampler(votes, classes, extents, self.seed, [self.indices[cloud] for cloud in objects]))
 
         return self.classifier.audited(on_some, len(self.clouds), size)

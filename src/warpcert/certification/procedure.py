@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warpcert.errors import WarpcertError, whole_number
+from warpcert.smoothing.edits import NO_EDITS, Edits
 
 MAX_SAMPLES = 10**9
 #: A yes-or-no question needs only this many selection draws: it is lost anyway unless one class clearly leads.
@@ -19,6 +20,8 @@ class Procedure:
     radius: tuple[float, ...] | None = None
     #: Reuse draws and their votes from one σ to the next.
     share: bool = True
+    #: For a whole scan, the points that may be added and deleted together with all that is certified.
+    edits: Edits = NO_EDITS
 
     def __post_init__(self) -> None:
         selecting = whole_number("selection samples", self.selection_samples, 1, MAX_SAMPLES)

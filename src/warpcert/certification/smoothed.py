@@ -5,24 +5,26 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from warpcert import assumptions
 from warpcert.certification.algorithms import prediction_looks
 from warpcert.certification.certificate import Certificate, Prediction, check_can_certify
 from warpcert.certification.groups import certify_clouds, predict_clouds
 from warpcert.certification.procedure import Procedure
-from warpcert.data.cloud import Cloud, as_cloud
+from warpcert.data.cloud import DEFAULT_POINTS, Cloud, as_cloud
+from warpcert.data.scan import Scan, as_scan
 from warpcert.errors import WarpcertError, whole_number
 from warpcert.inference import Classifier
 from warpcert.smoothing.smoothing import Smoothing
+from warpcert.smoothing.source import check_proportion, extent_of
 from warpcert.units import Numbers
 
-_AT_ONCE = 512
+_AT_ONCE = 256
 
 
-class SmoothedClassifier:
-    """The classifier that certificates are about.
+class SmoothedClassifier(nn.Module):
+    """The classifier that certificates are about. Calling it predicts.
 
     Args:
         model: From `load_model`, or any module. One of warpcert's own is copied; yours is run in place, in eval mode.
@@ -43,7 +45,39 @@ class SmoothedClassifier:
     ) -> None:
         if not isinstance(smoothing, Smoothing):
             raise WarpcertError(f"a smoothing comes from smoothing_for, and is not a {type(smoothing).__name__}")
-        self.classifier, self.smoothing = Classifier(model, device, batch_size, precision), smoothing
+        super().__init__()
+        self._options = {"batch_size": batch_size, "precision": precision}
+        self._classifier: Classifier | None = Classifier(model, device, batch_size, precision)
+        self.model, card = self._classifier.network, self._classifier.card
+        self.smoothing = smoothing.fitted(card.points or DEFAULT_POINTS, card.normalization)
+        # It follows `to`, even where the model has no weights.
+        self.register_buffer("_place", torch.empty(0, device=self._classifier.device), persistent=False)
+        self.register_load_state_dict_post_hook(_forget_classifier)
+        self.training = False
+
+    @property
+    def classifier(self) -> Classifier:
+        """Made again once the module has been moved, copied or given other weights."""
+        device = self.get_buffer("_place").device
+        if self._classifier is None or self._classifier.device != device:
+            self._classifier = Classifier(self.model, device, **self._options)  # type: ignore[arg-type]
+        return self._classifier
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_classifier": None}
+
+    def forward(self, clouds: Any, samples: int = 1000, alpha: float = 0.001) -> Tensor:
+        """`predict` as a tensor of classes, with −1 where it abstains.
+
+        Args:
+            clouds: One cloud or scan, or a batch or list of them.
+            samples: As for `predict`.
+            alpha: As for `predict`.
+        """
+        single = isinstance(clouds, Cloud | Scan) or getattr(clouds, "ndim", None) == 2
+        answers = self.predict_all([clouds] if single else clouds, samples, alpha)
+        classes = torch.tensor([-1 if answer is None else answer for answer in answers], device=self.classifier.device)
+        return classes[0] if single else classes
 
     def certify(
         self,
@@ -54,24 +88,29 @@ class SmoothedClassifier:
         *,
         selection_samples: int = 100,
         radius: Numbers | None = None,
+        added: int = 0,
+        deleted: int = 0,
         index: int = 0,
     ) -> Certificate:
         """Find how far a cloud can be deformed without changing the smoothed class.
 
         Args:
-            cloud: A `Cloud`, or a tensor or array (points, 3), which is taken as it is.
+            cloud: A `Cloud`, or for a whole-scan smoothing a `Scan`; or a tensor or array (points, 3), taken as it is.
             samples: Noisy copies that vote.
             alpha: The chance, at most, that the certificate is wrong.
             seed: Decides the noise.
             selection_samples: Noisy copies that choose the class first.
             radius: Ask only whether this holds, in as few of the samples as it takes. One size for each part.
+            added: For a whole scan, all that is certified must hold with this many points added anywhere.
+            deleted: And with this many deleted.
             index: Use the noise that the object at this place in a dataset gets.
         """
         asked = None if radius is None else self.smoothing.asked_sizes(radius)
-        procedure = Procedure(samples, selection_samples, alpha, seed, asked)
-        check_can_certify(self.smoothing, procedure)
+        edits, taken = self.smoothing.checked_edits(added, deleted), self._input(cloud)
+        procedure = Procedure(samples, selection_samples, alpha, seed, asked, edits=edits)
+        check_can_certify(self.smoothing, procedure, extent_of(taken, self.smoothing))
         indices = [whole_number("index", index, 0, 2**63)]
-        [[certificate]] = certify_clouds(self.classifier, [self.smoothing], procedure, [self._input(cloud)], indices)
+        [[certificate]] = certify_clouds(self.classifier, [self.smoothing], procedure, [taken], indices)
         return certificate
 
     def predict(self, cloud: Any, samples: int = 1000, alpha: float = 0.001) -> int | None:
@@ -110,6 +149,16 @@ class SmoothedClassifier:
         )
 
     def _input(self, given: Any) -> Cloud:
+        if self.smoothing.whole_scan:
+            cloud = as_scan(given).as_cloud(1, "sphere")
+            check_proportion(self.smoothing, cloud)
+            return cloud
+        if isinstance(given, Scan):
+            raise WarpcertError("a Scan needs a smoothing made with whole_scan=True; for this one, use load_cloud")
         cloud = as_cloud(given)
         assumptions.check_scale(cloud.points, self.classifier.card, on_purpose=isinstance(given, Cloud))
         return cloud
+
+
+def _forget_classifier(smoothed: SmoothedClassifier, _: object) -> None:
+    smoothed._classifier = None

@@ -94,7 +94,7 @@ def _read_safetensors(path: Path) -> Checkpoint:
 
 def _card(fields: dict[str, Any]) -> Card:
     card, noise = Card(**fields), fields["noise"]
-    noise = noise and TrainingNoise(noise["deformation"], noise["smoothing"], tuple(noise["sigma"]))
+    noise = noise and TrainingNoise(**noise | {"sigma": tuple(noise["sigma"])})
     return replace(card, classes=card.classes and tuple(card.classes), noise=noise)
 
 

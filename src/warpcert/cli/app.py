@@ -11,6 +11,7 @@ from warpcert import __version__, progress
 from warpcert.cli.certify import certify
 from warpcert.cli.data import fetch, inspect
 from warpcert.cli.demo import demo
+from warpcert.cli.deploy import deploy
 from warpcert.cli.groups import Panels, with_groups
 from warpcert.cli.output import LowAccuracy
 from warpcert.cli.predict import predict
@@ -30,7 +31,7 @@ app = typer.Typer(
     epilog="Exit codes: 0 done, 1 accuracy under --min-accuracy, 2 bad input or a failed write, 3 a crash, "
     "130 interrupted, 141 output closed.",
 )
-for command in (demo, certify, predict, verify, train, study, report, export, inspect, fetch):
+for command in (demo, certify, predict, deploy, verify, train, study, report, export, inspect, fetch):
     app.command(cls=Panels)(with_groups(command))
 
 

@@ -16,6 +16,7 @@ in_model = partial(Option, rich_help_panel="Model")
 in_data = partial(Option, rich_help_panel="Data")
 in_voting = partial(Option, rich_help_panel="Voting")
 in_hardware = partial(Option, rich_help_panel="Hardware")
+in_scans = partial(Option, rich_help_panel="Whole scans")
 in_results = partial(Option, rich_help_panel="Results")
 
 Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Stored runs, their shards, or 3DeformRS result files.")]
@@ -23,6 +24,17 @@ Deformation = Annotated[
     str | None, Option(help="Such as rotation-z, twisting+tapering or package.module:name. Default: the model's own.")
 ]
 Protocol = Annotated[str, in_voting(help="default (the input guarantee) or paper (3DeformRS's noise, bound and grid).")]
+WholeScan = Annotated[
+    bool | None,
+    in_scans(
+        "--whole-scan/--no-whole-scan",
+        help="Sample and normalise inside the classifier, so that the proof is about the raw scan. "
+        "Default: as the model was trained.",
+    ),
+]
+Units = Annotated[
+    str | None, in_scans(help="The scans' unit: m, cm, mm, um, km, in or ft. Lengths may then be like 2cm.")
+]
 Samples = Annotated[int, in_voting(help="Noisy copies that vote.")]
 Alpha = Annotated[float, in_voting(help="The chance, at most, that an answer is wrong.")]
 Device = Annotated[str | None, in_hardware(help="cpu, cuda or cuda:N. Default: the GPUs, if there are any.")]

@@ -32,6 +32,10 @@ def train(
         str | None, in_noise(help="The noise level; for a composition, one for each part: 0.6+0.2.")
     ] = None,
     protocol: Annotated[str, in_noise(help="default, or paper for 3DeformRS's noise.")] = "default",
+    whole_scan: Annotated[
+        bool, in_noise("--whole-scan", help="Train on draws from raw scans, as certify --whole-scan makes them.")
+    ] = False,
+    units: Annotated[str | None, in_noise(help="The whole scans' unit: m, cm, mm, um, km, in or ft.")] = None,
     consistency: Annotated[float, in_noise(help="Weight of the consistency loss, such as 2.")] = 0.0,
     epochs: Annotated[int, in_recipe(help="Passes over the objects.")] = 30,
     batch_size: Annotated[int, in_recipe(help="Objects in a step.")] = 128,
@@ -60,7 +64,14 @@ def train(
     if (deformation is None) != (sigma is None):
         raise WarpcertError("--deformation and --sigma go together")
     TRAINED_MODEL.check(out, [*data.files, *model.files])
-    smoothing = smoothing_for(deformation, sigma, protocol) if deformation and sigma else None
+    smoothing = None
+    if whole_scan:  # With no deformation, sampling is the only noise: normalising undoes a translation.
+        noise = deformation or "translation", sigma or 0.05
+        smoothing = smoothing_for(*noise, protocol, whole_scan=True, units=units, normalize=data.normalize)
+    elif units:
+        raise WarpcertError("--units goes with --whole-scan")
+    elif deformation and sigma:
+        smoothing = smoothing_for(deformation, sigma, protocol)
     is_trained = model.weights or (model.source and not names_code(model.source))
     recipe = training.Recipe(
         epochs=epochs,
@@ -82,7 +93,7 @@ def train(
     else:
         look_up("architecture", str(start), ARCHITECTURES)
     points = points or (128 if choose_device(device).type == "cpu" else 1024)
-    dataset = data.load(max(points, 1024))
+    dataset = data.load(points, whole_scan=True) if whole_scan else data.load(max(points, 1024))
     log.info(f"Training on {len(dataset):,} objects of {dataset.name}, at {points} points")
     training.train(start, dataset, smoothing, points=points, recipe=recipe, out=out, device=device)
     log.info(f"Saved {out}")

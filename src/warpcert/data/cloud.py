@@ -38,6 +38,8 @@ class Cloud:
     points: Tensor
     frame: Frame
     name: str = ""
+    #: The whole scan, (n, 3), z up and in its own units. `points` are then just one sample, for the plain network.
+    whole: np.ndarray | None = None
 
     @classmethod
     def in_frame(cls, vertices: np.ndarray, frame: Frame, name: str) -> "Cloud":
@@ -45,11 +47,13 @@ class Cloud:
 
     def normalized(self, normalization: str) -> "Cloud":
         """Centre and scale the cloud anew, and record that in its frame."""
-        centre, scale = _centre_and_scale(self.points.double().numpy(), normalization)
+        centre, scale = centre_and_scale(self.points.double().numpy(), normalization)
         frame = self.frame
         moved = tuple((frame.centre + frame.scale * from_z_up(centre, frame.up)).tolist())
         points = ((self.points.double() - torch.from_numpy(centre)) / scale).float()
-        return Cloud(points, replace(frame, centre=moved, scale=frame.scale * scale), self.name)
+        if self.whole is None:
+            frame = replace(frame, centre=moved, scale=frame.scale * scale)
+        return replace(self, points=points, frame=frame)
 
 
 def checked_points(points: Any) -> Tensor:
@@ -78,7 +82,7 @@ def as_cloud(cloud: Any) -> Cloud:
 
 
 def fit_cloud(
-    scan: Contents,
+    contents: Contents,
     name: str,
     points: int | None,
     up: str | None,
@@ -87,35 +91,42 @@ def fit_cloud(
     in_order: bool = False,
 ) -> Cloud:
     """Choose the points and fit the frame. `in_order` says that the scan's first rows are already a good sample."""
-    vertices, up = scan.vertices, checked_axis(up or scan.up)
+    vertices, up = contents.vertices, checked_axis(up or contents.up)
     if points is not None:
         require_between("points", points, 1, MAX_POINTS)
-    finite = np.isfinite(vertices[:, 0]) & np.isfinite(vertices[:, 1]) & np.isfinite(vertices[:, 2])
-    rows = np.flatnonzero(finite if scan.foreground is None else finite & scan.foreground)
-    if not len(rows):
-        raise WarpcertError("it has no finite points" if len(vertices) else "it has no points")
-    if vertices.dtype.itemsize >= 8 and _reach(vertices) > _MAX_COORDINATE:
-        raise WarpcertError(f"it has coordinates beyond {_MAX_COORDINATE:g}")
+    rows, dropped = usable_rows(contents)
     weights = None
-    if scan.faces is not None:
-        chosen, weights = _sample_surface(vertices, scan.faces, points or DEFAULT_POINTS, up, seed)
+    if contents.faces is not None:
+        chosen, weights = _sample_surface(vertices, contents.faces, points or DEFAULT_POINTS, up, seed)
     elif points is None or points >= len(rows) or in_order:
         chosen = np.resize(rows, points or len(rows))
     else:
         if len(rows) > _THINNED:
             rows = np.sort(np.random.default_rng(seed).choice(rows, _THINNED, replace=False))
         chosen = rows[_spread_out(vertices[rows], points, up)]
-    frame = Frame((0.0, 0.0, 0.0), 1.0, up, len(vertices), chosen, weights, int(len(vertices) - finite.sum()))
+    frame = Frame((0.0, 0.0, 0.0), 1.0, up, len(vertices), chosen, weights, dropped)
     picked = frame.pick(vertices)
     if (picked == picked[0]).all():
         raise WarpcertError("all its points are the same point")
-    centre, scale = _centre_and_scale(picked, normalization)
+    centre, scale = centre_and_scale(picked, normalization)
     frame = replace(frame, centre=tuple(centre.tolist()), scale=scale)
     cloud = Cloud.in_frame(vertices, frame, name)
     return replace(cloud, frame=replace(frame, order=RowOrder.of(cloud.points.numpy())))
 
 
-def _centre_and_scale(points: np.ndarray, normalization: str) -> tuple[np.ndarray, float]:
+def usable_rows(contents: Contents) -> tuple[np.ndarray, int]:
+    """The object's finite rows, and how many rows are not finite."""
+    vertices = contents.vertices
+    finite = np.isfinite(vertices[:, 0]) & np.isfinite(vertices[:, 1]) & np.isfinite(vertices[:, 2])
+    rows = np.flatnonzero(finite if contents.foreground is None else finite & contents.foreground)
+    if not len(rows):
+        raise WarpcertError("it has no finite points" if len(vertices) else "it has no points")
+    if vertices.dtype.itemsize >= 8 and _reach(vertices) > _MAX_COORDINATE:
+        raise WarpcertError(f"it has coordinates beyond {_MAX_COORDINATE:g}")
+    return rows, int(len(vertices) - finite.sum())
+
+
+def centre_and_scale(points: np.ndarray, normalization: str) -> tuple[np.ndarray, float]:
     order = look_up("normalization", normalization, _NORM_ORDER)
     if order is None:
         return np.zeros(3), 1.0
@@ -141,17 +152,21 @@ def _spread_out(vertices: np.ndarray, count: int, up: str) -> np.ndarray:
     return ops.farthest_points(torch.from_numpy(local / (np.abs(local).max() or 1))[None], count)[0].numpy()
 
 
-def _sample_surface(
-    vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
+def surface_points(vertices: np.ndarray, faces: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random points by area, as each one's three corners and its weight on them."""
     unit = unit_of(vertices)
     a, b, c = (vertices[faces[:, corner]] / unit for corner in range(3))
     areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
     if not areas.sum() > 0:
         raise WarpcertError("its faces have no area")
-    generator, draws = np.random.default_rng(seed), min(8 * count, count + 2**16)
-    corners = faces[generator.choice(len(faces), draws, p=areas / areas.sum())]
-    weights = generator.dirichlet((1, 1, 1), draws)
+    generator = np.random.default_rng(seed)
+    return faces[generator.choice(len(faces), count, p=areas / areas.sum())], generator.dirichlet((1, 1, 1), count)
+
+
+def _sample_surface(
+    vertices: np.ndarray, faces: np.ndarray, count: int, up: str, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
+    corners, weights = surface_points(vertices, faces, min(8 * count, count + 2**16), seed)
     kept = _spread_out((vertices[corners] * weights[..., None]).sum(1), count, up)
     return corners[kept].astype(np.int64), weights[kept]

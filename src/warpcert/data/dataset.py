@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warpcert.data.classes import positions
 from warpcert.data.cloud import Cloud
+from warpcert.data.scan import as_scan
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +51,18 @@ class Dataset:
         digest = hashlib.sha256(json.dumps([list(self.labels), list(self.indices)]).encode())
         for cloud in self.clouds:
             digest.update(cloud.points.numpy().tobytes())
+            if cloud.whole is not None:
+                digest.update(cloud.whole.data)
             digest.update(repr((cloud.name, cloud.frame.centre, cloud.frame.scale, cloud.frame.up)).encode())
         return digest.hexdigest()
 
     def named(self, name: str) -> "Dataset":
         return replace(self, name=name)
+
+    def as_scans(self, points: int, normalization: str, complete: bool = True) -> "Dataset":
+        """With each object as a whole scan, beside a sample of `points`. See `as_scan` for `complete`."""
+        clouds = [as_scan(cloud, complete).as_cloud(points, normalization) for cloud in self.clouds]
+        return replace(self, clouds=clouds, normalization=normalization)
 
     def subset(self, chosen: Iterable[int]) -> "Dataset":
         chosen = list(chosen)

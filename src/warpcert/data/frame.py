@@ -51,6 +51,15 @@ def _closeness(distances: np.ndarray, neighbours: np.ndarray) -> float:
     return float(distances[np.arange(len(neighbours)), neighbours].mean() / (distances.mean() or 1))
 
 
+class ScanFacts(NamedTuple):
+    """What a certificate for a whole scan depends on."""
+
+    points: int
+    #: The largest |z|: in the scan's own coordinates, and in its frame.
+    height: float
+    framed_height: float
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
     """Takes a scan's vertices to the model's points: choose, subtract `centre`, divide by `scale`, turn z up."""
@@ -66,8 +75,12 @@ class Frame:
     #: Rows left out for not being finite.
     dropped: int = 0
     order: RowOrder | None = None
+    #: Set for a whole scan, whose draws choose their own rows.
+    scan: ScanFacts | None = None
 
     def pick(self, vertices: np.ndarray) -> np.ndarray:
+        if self.scan:
+            raise WarpcertError("this frame is a whole scan's; read the scan with load_scan")
         if len(vertices) != self.source_points:
             raise WarpcertError(
                 f"the frame was made for {self.source_points:,} points in a fixed order, not {len(vertices):,}"
@@ -110,6 +123,7 @@ class Frame:
                 None if weights is None else np.array(weights, np.float64),
                 int(fields["dropped"]),
                 RowOrder(tuple(map(int, order[0])), float(order[1])) if order else None,
+                ScanFacts(*fields["scan"]) if fields.get("scan") else None,
             )
             if not (frame.scale > 0 and 0 <= frame.chosen.min() <= frame.chosen.max() < frame.source_points):
                 raise ValueError("its scale or its chosen points are out of range")

@@ -20,6 +20,7 @@ from warpcert.data.files import read_scan
 from warpcert.data.formats.arrays import coordinates, to_numpy
 from warpcert.data.frame import MAX_POINTS, Frame
 from warpcert.data.layouts import Entry, Source, array_source, open_source
+from warpcert.data.scan import Scan
 from warpcert.errors import WarpcertError, blame, require_between, whole_number
 from warpcert.progress import Progress
 
@@ -58,6 +59,24 @@ def load_cloud(
         return fit_cloud(scan, name, points, up, "sphere" if normalize else "none", seed)
 
 
+def load_scan(
+    path: Any, *, up: str | None = None, columns: GivenColumns = None, seed: int = 0, frame: Frame | None = None
+) -> Scan:
+    """Read every finite point of one object, z up and in its own units. Nothing is thinned, centred or scaled.
+
+    Args:
+        path: A file, or an array, tensor or data frame with a point to a row. A mesh is sampled into 16,384 points.
+        up: The axis that points up, as in `load_cloud`.
+        columns: Which columns are x, y and z, as in `load_cloud`.
+        seed: Seeds the sampling of a mesh.
+        frame: A certificate's frame. Twisting and tapering need it: they keep its axis and its unit of height.
+    """
+    content = Path(path) if _is_path(path) else path
+    name, chosen = content.name if isinstance(content, Path) else "", checked_columns(columns)
+    with blame(content if isinstance(content, Path) else "the array"):
+        return Scan.of(_scan(content, chosen), name, up, seed, frame)
+
+
 def load_dataset(
     source: Any,
     split: str = "test",
@@ -70,6 +89,7 @@ def load_dataset(
     normalize: bool = True,
     variant: str | None = None,
     seed: int = 0,
+    whole_scan: bool = False,
 ) -> Dataset:
     """Read a dataset whole, so that a bad file shows before any long work.
 
@@ -85,6 +105,7 @@ def load_dataset(
         normalize: Whether to centre and scale each cloud, unless the dataset has done so.
         variant: Which of a dataset's versions to read, such as modelnet10 or obj_bg.
         seed: Seeds the stratified sample, the sampling of meshes, and the thinning of very large clouds.
+        whole_scan: Keep every finite point of each object too, as a whole-scan smoothing needs.
     """
     seed = whole_number("seed", seed, 0, 2**63)
     parts = _sources(source, split, variant, columns)
@@ -101,14 +122,20 @@ def load_dataset(
     require_between("points", points, 1, MAX_POINTS)
     require_between("objects × points", len(indices) * points, 1, _MAX_DATASET_POINTS)
     settled = {id(part): _settled(part, points, up, normalize) for part in parts}
-    clouds = []
+    normalization = parts[0].normalization if normalize else "none"
+    clouds, held = [], 0
     with Progress("Reading", len(indices)) as progress:
         for index in indices:
             part, entry = everything[index]
             with blame(entry.content if isinstance(entry.content, Path) else f"{_name(source)}, object {entry.name}"):
-                clouds.append(_load(entry, settled[id(part)], points, seed, cached=len(part.entries) > 1))
+                if whole_scan:
+                    scan = Scan.of(_contents(entry, part), entry.name, up or part.up, seed)
+                    clouds.append(scan.as_cloud(points, normalization, seed))
+                    held += len(scan.points)
+                else:
+                    clouds.append(_load(entry, settled[id(part)], points, seed, cached=len(part.entries) > 1))
+            require_between("the number of points in all scans", held, 0, _MAX_DATASET_POINTS)
             progress.advance()
-    normalization = parts[0].normalization if normalize else "none"
     chosen_labels = [labels[index] for index in indices]
     return Dataset(clouds, chosen_labels, indices, classes, normalization, _name(source), parts[0].layout)
 
@@ -230,6 +257,13 @@ def _is_spread_out(cloud: np.ndarray, count: int) -> bool:
     return bool(torch.cdist(later, first).amin(1).max() <= 1.25 * spacing)
 
 
+def _contents(entry: Entry, source: Source) -> Contents:
+    if isinstance(entry.content, np.ndarray):
+        return Contents(entry.content)
+    contents = read_scan(entry.content, columns=source.columns)
+    return contents._replace(foreground=None) if source.with_background else contents
+
+
 def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) -> Cloud:
     settings = (points, source.up, source.normalization, seed, bool(source.in_order))
     if isinstance(entry.content, np.ndarray):
@@ -239,8 +273,7 @@ def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) ->
     file = entry.content
 
     def sample() -> Cloud:
-        scan = read_scan(file, columns=source.columns)
-        return fit_cloud(scan._replace(foreground=None) if source.with_background else scan, entry.name, *settings)
+        return fit_cloud(_contents(entry, source), entry.name, *settings)
 
     if cached and file.is_file():
         return cached_sample(file, entry.name, (settings, source.with_background, source.columns), sample)
@@ -255,6 +288,8 @@ def load_in_frames(
     limit: int | None = None,
     *,
     columns: GivenColumns = None,
+    up: str | None = None,
+    seed: int = 0,
 ) -> Dataset:
     """Read objects into the frames of their certificates, found by name. Nothing is fitted."""
     parts = _sources(source, split, variant, columns)
@@ -262,10 +297,13 @@ def load_in_frames(
     if not everything:
         raise WarpcertError(f"{_name(source)} has no clouds")
     clouds = []
-    for part, (name, _, content) in everything:
-        frame = frame_for(name)
-        with blame(content if isinstance(content, Path) else name):
-            vertices = read_scan(content, columns=part.columns).vertices if isinstance(content, Path) else content
-            clouds.append(Cloud.in_frame(vertices, frame, name))
+    for part, entry in everything:
+        frame, name = frame_for(entry.name), entry.name
+        with blame(entry.content if isinstance(entry.content, Path) else name):
+            contents = _contents(entry, part)
+            if frame.scan:
+                clouds.append(Scan.of(contents, name, up, seed, frame).as_cloud(1, "sphere"))
+            else:
+                clouds.append(Cloud.in_frame(contents.vertices, frame, name))
     labels = [entry.label for _, entry in everything]
     return Dataset(clouds, labels, range(len(clouds)), parts[0].classes, name=_name(source))

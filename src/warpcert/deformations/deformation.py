@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from warpcert.errors import WarpcertError
-from warpcert.units import Unit
+from warpcert.units import Unit, shared_unit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,10 +51,14 @@ class Deformation:
     #: What 3DeformRS uses, where that differs.
     paper_noise: Alone | None = None
     as_part: AsPart | None = None
+    #: It moves the same whatever the origin, up to a translation. Other deformations need an axis and a unit of height.
+    needs_no_frame: bool = False
+    #: Centring and scaling a cloud undo this many of its last parameters.
+    undone: int = 0
 
     def size(self, points: int) -> int:
         """How many parameters deform a cloud of this many points."""
-        return len(self.parameters) * (points if self.per_point else 1)
+        return sum(len(part.parameters) * (points if part.per_point else 1) for part in self.components)
 
     def __call__(self, points: Any, parameters: Any) -> "Tensor":
         """Deform clouds. The leading axes broadcast, and gradients flow to both arguments.
@@ -71,6 +75,12 @@ class Deformation:
         size = self.size(points.shape[-2])
         if parameters.shape[-1] != size:
             raise WarpcertError(f"{self.name} takes {size} parameters, not {parameters.shape[-1]}")
+        if self.parts:
+            for part, own in zip(
+                self.parts, parameters.split([part.size(points.shape[-2]) for part in self.parts], -1)
+            ):
+                points = part(points, own)
+            return points
         values = parameters.unflatten(-1, (-1, len(self.parameters))).unbind(-1)
         # Copies, since a user's function may change its arguments in place.
         arguments = [argument.clone() for argument in (*points.unbind(-1), *values)]
@@ -93,14 +103,16 @@ class Deformation:
 def compose(parts: Sequence[Deformation]) -> Deformation:
     """The parts applied in order. The parameters are theirs, one part after another."""
     names = [part.name for part in parts]
-    if len(set(names)) < len(names) or any(part.per_point for part in parts):
-        raise WarpcertError(f"cannot compose {'+'.join(names)}: a part is repeated or has parameters per point")
+    if len(set(names)) < len(names):
+        raise WarpcertError(f"cannot compose {'+'.join(names)}: a part is repeated")
     return Deformation(
         name="+".join(names),
         geometry=_InOrder(tuple(parts)),
         parameters=tuple(f"{part.name} {name}" for part in parts for name in part.parameters),
-        unit="rad" if all(part.unit == "rad" for part in parts) else "ratio",
+        unit=shared_unit(part.unit for part in parts),
+        per_point=any(part.per_point for part in parts),
         parts=tuple(parts),
+        needs_no_frame=all(part.needs_no_frame for part in parts),
     )
 
 

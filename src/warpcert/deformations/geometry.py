@@ -1,6 +1,6 @@
-"""The deformations of 3DeformRS, a coordinate at a time.
+"""The built-in deformations, a coordinate at a time.
 
-They use only +, −, ×, sin and cos, so the same lines run on tensors and on the verifier's derivative bounds.
+They use only +, −, ×, sin, cos and exp, so the same lines run on tensors and on the verifier's derivative bounds.
 """
 
 from typing import Any
@@ -37,6 +37,11 @@ def rotation_xyz(x: Value, y: Value, z: Value, alpha: Value, beta: Value, gamma:
 
 def translation(x: Value, y: Value, z: Value, tx: Value, ty: Value, tz: Value) -> Point:
     return x + tx, y + ty, z + tz
+
+
+def scaling(x: Value, y: Value, z: Value, log_factor: Value) -> Point:
+    factor = log_factor.exp()
+    return factor * x, factor * y, factor * z
 
 
 def shearing(x: Value, y: Value, z: Value, a: Value, b: Value) -> Point:

@@ -17,28 +17,46 @@ _TILTS = _steps(0.01, 0.1, 0.01, math.pi) + _steps(0.15, 0.4, 0.05, math.pi)
 _TURNS = _steps(0.05, 1, 0.05, math.pi)
 _EULER = tuple(sorted(_steps(0.025, 0.3, 0.025, math.pi) + _steps(0.0625, 0.1125, 0.025, math.pi)))
 _ANY_AXIS = Alone("quaternion", (0.02, 0.04, 0.06, 0.08, 0.1, 0.125, 0.15, 0.2, 0.3, 0.4, 0.6, 1.0))
+_POINT_NOISE = _steps(0.01, 0.13, 0.01)
 _MATRIX = tuple(f"A{row}{column}" for row in "xyz" for column in "xyz")
 _SHIFT = ("tx", "ty", "tz")
 #: These keep z and multiply x + iy by a function of z, so they commute.
 _VERTICAL = frozenset({"vertical"})
+#: A rotation leaves the law of these noises as it is, since they are the same in every direction.
+_RIGID = frozenset({"rigid"})
+_SIMILAR = frozenset({"similar"})
 
-_one_axis = partial(Deformation, parameters=("angle",), unit="rad", rotation=True, additive=True)
-_any_axis = partial(Deformation, unit="rad", rotation=True, noise=_ANY_AXIS)
+_linear = partial(Deformation, needs_no_frame=True)
+_one_axis = partial(_linear, parameters=("angle",), unit="rad", rotation=True, additive=True)
+_tilt = partial(
+    _one_axis,
+    noise=Alone("circular", _TILTS),
+    paper_noise=Alone("uniform", _TILTS),
+    as_part=AsPart("gaussian", 0.2, "rotation", _RIGID | _SIMILAR),
+)
+_any_axis = partial(
+    _linear,
+    unit="rad",
+    rotation=True,
+    noise=_ANY_AXIS,
+    as_part=AsPart("quaternion", 0.1, "rotation", _RIGID | _SIMILAR),
+)
+_shift = partial(_linear, geometry=geometry.translation, parameters=_SHIFT, unit="length", additive=True)
 _affine = partial(
-    Deformation,
+    _linear,
     noise=Alone("affine-gaussian", (*_steps(0.02, 0.16, 0.02), 0.2, 0.25)),
     paper_noise=Alone("gaussian", _steps(0.01, 0.15, 0.01)),
 )
 
 _ALL = (
-    _one_axis("rotation-x", geometry.rotation_x, noise=Alone("circular", _TILTS), paper_noise=Alone("uniform", _TILTS)),
-    _one_axis("rotation-y", geometry.rotation_y, noise=Alone("circular", _TILTS), paper_noise=Alone("uniform", _TILTS)),
+    _tilt("rotation-x", geometry.rotation_x),
+    _tilt("rotation-y", geometry.rotation_y),
     _one_axis(
         "rotation-z",
         geometry.rotation_z,
         noise=Alone("circular", _TURNS),
         paper_noise=Alone("uniform", _TURNS),
-        as_part=AsPart("gaussian", 0.6, "rotation", _VERTICAL),
+        as_part=AsPart("gaussian", 0.6, "rotation", _VERTICAL | _RIGID | _SIMILAR),
     ),
     _any_axis(
         "rotation-xz",
@@ -47,17 +65,23 @@ _ALL = (
         paper_noise=Alone("uniform", _steps(0.025, 0.5, 0.025, math.pi)),
     ),
     _any_axis("rotation-xyz", geometry.rotation_xyz, ("alpha", "beta", "gamma"), paper_noise=Alone("uniform", _EULER)),
-    Deformation(
+    _shift(
         "translation",
-        geometry.translation,
-        _SHIFT,
-        unit="length",
-        additive=True,
         noise=Alone("gaussian", _steps(0.05, 0.8, 0.05)),
+        as_part=AsPart("gaussian", 0.1, "shift", _RIGID),
+        undone=3,
     ),
-    Deformation(
-        "shearing", geometry.shearing, ("a", "b"), additive=True, noise=Alone("gaussian", _steps(0.05, 0.5, 0.05))
+    _linear(
+        "scaling",
+        geometry.scaling,
+        ("log_factor",),
+        measure="as the logarithm of its factor",
+        additive=True,
+        noise=Alone("gaussian", _steps(0.05, 0.5, 0.05)),
+        as_part=AsPart("gaussian", 0.1, "scale", _SIMILAR),
+        undone=1,
     ),
+    _linear("shearing", geometry.shearing, ("a", "b"), additive=True, noise=Alone("gaussian", _steps(0.05, 0.5, 0.05))),
     Deformation(
         "twisting",
         geometry.twisting,
@@ -77,15 +101,15 @@ _ALL = (
         as_part=AsPart("log-profile", 0.2, "taper", _VERTICAL),
     ),
     _affine("affine-nt", geometry.affine_nt, _MATRIX),
-    _affine("affine", geometry.affine, _MATRIX + _SHIFT),
-    Deformation(
+    _affine("affine", geometry.affine, _MATRIX + _SHIFT, undone=3),
+    _shift(
         "gaussian-noise",
-        geometry.translation,
-        _SHIFT,
-        unit="length",
-        additive=True,
         per_point=True,
-        noise=Alone("point-gaussian", _steps(0.01, 0.13, 0.01)),
+        noise=Alone("point-gaussian", _POINT_NOISE),
+        as_part=AsPart("point-gaussian", 0.03, "points", _RIGID),
+    ),
+    _shift(
+        "jitter", per_point=True, noise=Alone("jitter", _POINT_NOISE), as_part=AsPart("jitter", 0.03, "points", _RIGID)
     ),
 )
 DEFORMATIONS = {deformation.name: deformation for deformation in _ALL}

@@ -7,12 +7,18 @@ from torch import Tensor, nn
 
 from warpcert.data.axes import from_z_up
 
+#: The scans were already normalised, so a length has no real unit.
+UNIT_OBJECTS = "object radii"
+
 
 @dataclass(frozen=True)
 class TrainingNoise:
     deformation: str
     smoothing: str
     sigma: tuple[float, ...]
+    whole_scan: bool = False
+    #: Of the scans that it was trained on, and so of σ: a unit of length, `UNIT_OBJECTS`, or None if nobody said.
+    units: str | None = None
 
 
 @dataclass(frozen=True)

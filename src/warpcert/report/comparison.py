@@ -40,7 +40,7 @@ def _family(job: Job) -> CertifySettings:
 def _conditions(sweep: Sweep) -> Hashable:
     settings, procedure = sweep.settings, sweep.settings.procedure
     voting = settings.protocol, procedure.alpha, procedure.samples, procedure.selection_samples, procedure.radius
-    return settings.labels.dataset, settings.objects, voting
+    return settings.labels.dataset, settings.objects, voting, settings.whole_scan is not None, procedure.edits
 
 
 def comparable(sweeps: Iterable[Sweep]) -> list[list[Sweep]]:

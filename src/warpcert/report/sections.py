@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from warpcert.deformations import Deformation, known_deformation
 from warpcert.report.comparison import acr_table, comparable, rivals
-from warpcert.report.figures import Curve, clouds_figure, curves_figure, look_of
+from warpcert.report.figures import Curve, clouds_figure, curves_by_sigma, curves_figure, look_of
 from warpcert.report.sweep import Sweep
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
@@ -132,11 +132,21 @@ def _details(sweep: Sweep, folded: bool) -> Section:
     name = f"{settings.labels.dataset}-{settings.labels.model}-{settings.points}-{settings.deformation}"
     if not sweep.asked:
         section.figures.append(Picture(f"curves-{name}", sweep.plot))
+        for edit in ("added", "deleted") if settings.whole_scan else ():
+            section.figures.append(Picture(f"{edit}-{name}", partial(_edits_figure, sweep, edit)))
     if sweep.labelled:
         section.tables.append(_per_class(sweep))
     if sweep.objects[0].blob and sweep.radii.any():
         section.figures.append(Picture(f"weakest-{name}", partial(weakest_figure, sweep), vector=False))
     return section
+
+
+def _edits_figure(sweep: Sweep, edit: str) -> Figure:
+    # A scan that is certified with none to spare still counts at zero.
+    counts = np.where(sweep.radii > 0, sweep.most_edits[edit] + 1e-9, 0)
+    curves = curves_by_sigma(counts, list(map(sigma_text, sweep.sigmas)), int(counts.mean(0).argmax()))
+    axes = f"points {edit}, with no deformation", 1.0, sweep.axes()[2]
+    return curves_figure(sweep.title, conditions(sweep.settings), axes, curves)
 
 
 def _per_class(sweep: Sweep) -> Table:
@@ -167,7 +177,7 @@ def weakest_figure(sweep: Sweep) -> Figure:
 def _direction(deformation: Deformation, points: np.ndarray) -> np.ndarray:
     """Parameters of length 1: random ones for each point, or else the one parameter that moves the points most."""
     size = deformation.size(len(points))
-    if size > len(deformation.parameters):
+    if deformation.per_point:
         direction = np.random.default_rng(0).normal(size=size)
         return direction / np.linalg.norm(direction)
     moved = deformation(points, 0.01 * np.eye(size)).numpy() - points

@@ -9,14 +9,23 @@ import numpy as np
 import pandas as pd
 
 from warpcert.certification.procedure import checked_alpha
-from warpcert.data.frame import Frame
 from warpcert.errors import WarpcertError
 from warpcert.report.series import Series, share_reaching
 from warpcert.report.tables import Table
-from warpcert.report.wording import amount, asked_text, axis_label, conditions, guarantee_sentence, scale_of, sigma_text
+from warpcert.report.wording import (
+    amount,
+    asked_text,
+    axis_label,
+    conditions,
+    edits_text,
+    guarantee_sentence,
+    scale_of,
+    sigma_text,
+)
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.settings import CertifySettings
-from warpcert.smoothing.confidence import bounds_from_votes
+from warpcert.smoothing.confidence import Bounds, bounds_from_votes
+from warpcert.smoothing.edits import MostEdits, most_edits
 from warpcert.smoothing.regions import Extent
 from warpcert.units import Numbers, numbers
 
@@ -59,7 +68,21 @@ class Sweep(Series[CertifySettings]):
         Args:
             radii: One or several. An angle may be written as `10deg`.
         """
-        return share_reaching(self.radii, np.array(numbers(radii, self.settings.unit)))
+        return share_reaching(self.radii, np.array(self._read(radii)))
+
+    def _read(self, radii: Numbers | np.ndarray) -> tuple[float, ...]:
+        sampler = self.settings.whole_scan
+        return numbers(radii, self.settings.unit, sampler.units if sampler else None)
+
+    @cached_property
+    def most_edits(self) -> dict[str, np.ndarray]:
+        """For whole scans, the points that may be `added`, `deleted` or `moved`, each by itself. Zero for errors."""
+        if not self.settings.whole_scan:
+            return {}
+        extents = map(self.settings.extent, self.objects)
+        rows = zip(extents, self._column("p_lower").tolist(), self._column("p_rival").tolist())
+        counts = np.array([[most_edits(Bounds(*pair), extent) for pair in zip(*bounds)] for extent, *bounds in rows])
+        return {name: counts[..., place] * (self.radii > 0) for place, name in enumerate(MostEdits._fields)}
 
     def envelope(self, radii: Numbers | np.ndarray) -> np.ndarray:
         """The best of the curves at each radius. No single classifier attains all of it.
@@ -132,23 +155,28 @@ class Sweep(Series[CertifySettings]):
         if self.clean_correct is not None:
             note = f"Clean accuracy {self.clean_correct.mean():.1%}. {note}"
         columns = self._answers() if self.asked else self._curves(radii)
+        for name, counts in self.most_edits.items():
+            medians = [np.median(own[right]) if right.any() else 0 for own, right in zip(counts.T, self.radii.T > 0)]
+            columns[name] = [*(f"{int(median):,}" for median in medians), ""]
         names = list(map(sigma_text, self.sigmas))
         if len(names) > 1:
             names[self.best_level] += " (best)"
             names.append("envelope")  # Only curves have a cell for it.
         rows = [list(row) for row in zip(names, *columns.values())]
-        return Table(self.title, ["σ", *columns], rows, note + self._scan_units())
+        return Table(
+            self.title, ["σ", *columns], rows, note + self._scan_units() + self._edits_note("The median certified scan")
+        )
 
     def _answers(self) -> dict[str, list[str]]:
         return {
-            f"certified at {asked_text(self.settings)}": _percents((self.radii > 0).mean(0)),
+            f"certified at {asked_text(self.settings)}{edits_text(self.settings)}": _percents((self.radii > 0).mean(0)),
             "evaluations an object": [f"{mean:,.0f}" for mean in self._column("evaluations").mean(0)],
         }
 
     def _curves(self, radii: Numbers | None) -> dict[str, list[str]]:
         """A cell for each σ, then one for their envelope."""
         unit, columns = self.settings.unit, {}
-        at = [0.0, *(self.round_radii() if radii is None else numbers(radii, unit))]
+        at = [0.0, *(self.round_radii() if radii is None else self._read(radii))]
         for radius, shares in zip(at, self.certified_accuracy(at).T):
             columns[f"≥ {amount(radius, unit)}" if radius else "certified"] = _percents(np.append(shares, shares.max()))
         columns["abstained"] = [*_percents((self._column("radius") == 0).mean(0)), ""]
@@ -157,22 +185,29 @@ class Sweep(Series[CertifySettings]):
 
     def _scan_units(self) -> str:
         """A normalised length is another real length for each object."""
-        sentences = ""
-        for part, size in zip(self.settings.parts, self.settings.procedure.radius or [1.0] * len(self.settings.parts)):
+        settings, sentences = self.settings, ""
+        sizes = settings.procedure.radius or [1.0] * len(settings.parts)
+        for place, (part, size) in enumerate(zip(settings.parts, sizes)):
             if part.unit != "length" or not self.objects[0].frame:
                 continue
-            frames = (Frame.from_json(json.loads(stored.frame or "")) for stored in self.objects)
-            lengths = [frame.scan_length(size, part.per_point) for frame in frames]
+            lengths = [settings.scan_length(place, size, json.loads(stored.frame or "")) for stored in self.objects]
             if set(lengths) != {size}:
                 ends = dict.fromkeys(amount(end, "length", proved=True) for end in (min(lengths), max(lengths)))
                 sentences += f" In the scans' own units, a {part.name} of {size:g} is {' to '.join(ends)}."
         return sentences
 
+    def _edits_note(self, subject: str) -> str:
+        if not self.settings.whole_scan:
+            return ""
+        return f" {subject} stands that many points added, or deleted, or moved, if it is not also deformed."
+
     def _table_of_objects(self, note: str) -> Table:
         """Each object at its best σ, which is sound because α was divided among them."""
         best = {index: self.sigmas[level] for index, level in zip(self.indices.tolist(), self.radii.argmax(1))}
         rows = [self._cells(record) for record in self.records() if numbers(record["sigma"]) == best[record["index"]]]
-        return Table(self.title, list(rows[0]), [list(row.values()) for row in rows], note)
+        return Table(
+            self.title, list(rows[0]), [list(row.values()) for row in rows], note + self._edits_note("Each scan")
+        )
 
     def _cells(self, record: dict[str, Any]) -> dict[str, str]:
         settings = self.settings
@@ -183,10 +218,12 @@ class Sweep(Series[CertifySettings]):
         }
         if self.asked:
             cells[f"holds at {asked_text(settings)}"] = "yes" if record["certified"] else "no"
-        if "scan_radius" in record:
+        if "scan_radius" in record and not settings.whole_scan:
             cells["in the scan's units"] = amount(record["scan_radius"], "length", proved=True)
         for part, radius in zip(settings.parts, record.get("part_radii", {}).values()):
             cells[f"{part.name} alone"] = amount(radius, part.unit, proved=True)
+        if settings.whole_scan:
+            cells |= {name: f"{record[f'most_{name}']:,}" for name in MostEdits._fields}
         return cells | {"σ": sigma_text(numbers(record["sigma"]))}
 
     def plot(self) -> "Figure":
@@ -208,7 +245,7 @@ def _rescored(job: StoredJob[CertifySettings], alpha: float) -> StoredJob[Certif
 
     @cache
     def extent_of(index: int) -> Extent:
-        return Extent.of(job.objects[index].points) if regions[0].depends_on_cloud else Extent(1, 1.0, 1.0)
+        return settings.extent(job.objects[index]) if regions[0].depends_on_cloud else Extent(1, 1.0, 1.0)
 
     bounds_of = cache(
         lambda votes, rivals: bounds_from_votes(votes, rivals, settings.procedure.samples, alpha, settings.protocol)

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from warpcert.runs.settings import CertifySettings, Part, Settings
+from warpcert.smoothing.regions import Free
 from warpcert.units import Unit
 
-_NORMS = {"abs": "", "l1": " (ℓ1 norm)", "l2": " (ℓ2 norm)", "angle": " (about any axis)"}
+_NORMS = {"abs": "", "l1": " (ℓ1 norm)", "l2": " (ℓ2 norm)", "angle": " (about any axis)", "each": " (for each point)"}
 
 
 def scale_of(unit: Unit) -> float:
@@ -41,13 +42,19 @@ def axis_label(settings: CertifySettings) -> str:
     return f"{settings.deformation} radius{',' if unit else ''}{unit}{_NORMS[settings.norm]}"
 
 
+def edits_text(settings: CertifySettings) -> str:
+    edits = settings.procedure.edits
+    return f" with {edits.added:,} added and {edits.deleted:,} deleted" if any(edits) else ""
+
+
 def voting_text(settings: CertifySettings, alpha: str | None = None) -> str:
     procedure = settings.procedure
     samples = f"{procedure.selection_samples:,} + {procedure.samples:,}"
     if procedure.radius:
         samples = f"up to {procedure.samples:,}"
     paper = "paper's protocol, " if settings.protocol == "paper" else ""
-    return f"{paper}{alpha or f'α = {procedure.alpha:.3g}'}, {samples} samples"
+    whole = f"whole scans{edits_text(settings)}, " if settings.whole_scan else ""
+    return f"{whole}{paper}{alpha or f'α = {procedure.alpha:.3g}'}, {samples} samples"
 
 
 def conditions(settings: CertifySettings, alpha: str | None = None) -> str:
@@ -71,11 +78,42 @@ def _covered(settings: CertifySettings) -> str:
         f"{part.name} of up to {amount(size, part.unit, proved=True)}{unit_text(part, settings)}{_NORMS[noise.norm]}"
         for part, noise, size in zip(parts, settings.noises, asked)
     ]
-    return ranges[0] if len(ranges) == 1 else f"{', '.join(ranges[:-1])} and {ranges[-1]} at once"
+    return ranges[0] if len(ranges) == 1 else f"{_listed(ranges)} at once"
+
+
+def _listed(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def _whole_scan_sentences(settings: CertifySettings, risk: str) -> str:
+    assert settings.whole_scan
+    changes, edits = ["put its rows in any order"], settings.procedure.edits
+    costly = [part for part, noise in zip(settings.parts, settings.noises) if noise.region != Free.name]
+    excluded = ["another scan of the same object"]
+    if settings.framed or settings.whole_scan.normalization == "none":
+        centre = "its certified frame's centre" if settings.framed else "the origin"
+        excluded.append(f"any other translation or scaling (deformations act about {centre})")
+    elif any(part.unit == "length" for part in costly):
+        changes.append("move it anywhere")
+        excluded.append("scaling")
+    else:
+        changes += ["move it anywhere", "scale it by any factor"]
+    if edits.added:
+        changes.append(f"add up to {edits.added:,} points anywhere")
+    if edits.deleted:
+        changes.append(f"delete up to {edits.deleted:,}")
+    if costly:
+        changes.append(f"deform it by any {_covered(settings)}")
+    return (
+        f"Input guarantee, for the whole scan: {_listed(changes)}, all together, and the smoothed classifier gives "
+        f"the same class; {risk}. Not covered: {_listed(excluded)}."
+    )
 
 
 def guarantee_sentence(settings: CertifySettings) -> str:
     risk = f"each certificate is wrong with probability at most {settings.procedure.alpha:.3g}"
+    if settings.whole_scan:
+        return _whole_scan_sentences(settings, risk)
     if settings.guarantee == "input":
         return (
             f"Input guarantee: deform a certified object by any {_covered(settings)} "

@@ -13,8 +13,10 @@ from warpcert.data.frame import Frame
 from warpcert.deformations import Deformation
 from warpcert.runs.records import CertificateRecord, StoredObject, VerdictRecord
 from warpcert.smoothing.confidence import Bounds
+from warpcert.smoothing.edits import MostEdits, most_edits, with_edits
 from warpcert.smoothing.regions import Extent, Region, region_of
-from warpcert.units import Unit
+from warpcert.smoothing.whole_scan import WholeScan
+from warpcert.units import Unit, shared_unit
 
 #: Numbers that a function gave on fixed inputs. Machines round them differently, so they are compared, not hashed.
 Behaviour = tuple[float, ...]
@@ -96,8 +98,7 @@ class Settings(ABC):
 
     @cached_property
     def unit(self) -> Unit:
-        units = {part.unit for part in self.parts}
-        return units.pop() if len(units) == 1 else "ratio"
+        return shared_unit(part.unit for part in self.parts)
 
     @property
     def levels(self) -> int:
@@ -154,13 +155,28 @@ class CertifySettings(Settings):
     procedure: Procedure
     #: α was divided among this many σ, so that whoever holds an object may take its best one.
     alpha_split: int = 1
+    whole_scan: WholeScan | None = None
+    #: A deformed object must be read with the centre and scale that were certified.
+    framed: bool = True
 
     @property
     def levels(self) -> int:
         return len(self.sigmas)
 
     def region(self, level: int) -> Region:
-        return region_of([noise.region for noise in self.noises], self.sigmas[level])
+        region = region_of([noise.region for noise in self.noises], self.sigmas[level])
+        return with_edits(region, self.procedure.edits)
+
+    def extent(self, stored: StoredObject) -> Extent:
+        if self.whole_scan:
+            return Extent.of_scan(self.points, json.loads(stored.frame or "")["scan"], self.framed)
+        return Extent.of(stored.points)
+
+    def scan_length(self, part: int, size: float, frame: dict[str, Any]) -> float:
+        """A length in that scan's own units."""
+        if self.whole_scan:
+            return size
+        return Frame.from_json(frame).scan_length(size, self.parts[part].per_point and self.noises[part].norm == "l2")
 
     def described(self) -> dict[str, Any]:
         procedure = self.procedure
@@ -177,7 +193,10 @@ class CertifySettings(Settings):
         }
         if procedure.radius:
             described |= {"asked_radius": one_or_list(procedure.radius), "max_samples": procedure.samples}
-        return described
+        if self.whole_scan:
+            sampler = {"units": self.whole_scan.units, "normalization": self.whole_scan.normalization}
+            described |= {**sampler, **procedure.edits._asdict()}
+        return described | {"whole_scan": self.whole_scan is not None}
 
     def describe(self, record: CertificateRecord, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
         described: dict[str, Any] = {
@@ -195,13 +214,17 @@ class CertifySettings(Settings):
         }
         if self.procedure.radius:
             described["certified"] = record.radius > 0
+        bounds = Bounds(record.p_lower, record.p_rival)
         if len(self.parts) > 1 and self.noises:
-            radii = self.region(record.level).part_radii(
-                Bounds(record.p_lower, record.p_rival), Extent.of(stored.points)
-            )
+            radii = self.region(record.level).part_radii(bounds, self.extent(stored))
             described["part_radii"] = {part.name: radius for part, radius in zip(self.parts, radii)}
         elif self.unit == "length" and frame:
-            described["scan_radius"] = Frame.from_json(frame).scan_length(record.radius, self.parts[0].per_point)
+            described["scan_radius"] = self.scan_length(0, record.radius, frame)
+        if self.whole_scan:
+            extent = self.extent(stored)
+            most = most_edits(bounds, extent) if record.radius > 0 else MostEdits(0, 0, 0)
+            described["scan_points"] = extent.scan_points
+            described |= {f"most_{edit}": count for edit, count in most._asdict().items()}
         return described
 
 

@@ -11,6 +11,7 @@ from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.noises import Circular
 from warpcert.smoothing.regions import Extent
 from warpcert.smoothing.smoothing import Smoothing, declared_noise
+from warpcert.smoothing.whole_scan import WholeScan
 from warpcert.units import Numbers, Unit, pieces
 
 #: A composition's grid, in multiples of its parts' typical σ.
@@ -39,15 +40,32 @@ def define_deformation(name: str, function: Geometry, *, additive: bool = False,
     return deformation
 
 
-def smoothing_for(deformation: str | Deformation, sigma: Numbers, protocol: str = "default") -> Smoothing:
+def smoothing_for(
+    deformation: str | Deformation,
+    sigma: Numbers,
+    protocol: str = "default",
+    *,
+    whole_scan: bool = False,
+    units: str | None = None,
+    points: int | None = None,
+    normalize: bool = True,
+) -> Smoothing:
     """The smoothing that certifies a deformation.
 
     Args:
         deformation: A name, a composition `a+b`, `package.module:name` or a `Deformation`.
         sigma: The noise level, or one for each part. An angle may be written as `15deg`.
         protocol: `default` for the input guarantee, or `paper` for 3DeformRS's noise and bound.
+        whole_scan: Sample and normalise inside each draw, so that the proof is about the raw scan, in any order and
+            with points added or deleted. Lengths are then in the scan's units.
+        units: For a whole scan, what those are: m, cm, mm, um, km, in or ft. A length may then be written as `2cm`.
+        points: For a whole scan, how many a draw takes. Default: the model's, or else 1024.
+        normalize: For a whole scan, False keeps each draw's coordinates. Default: as the model's card says.
     """
-    smoothing = Smoothing(deformation_for(deformation), tuple(pieces(sigma)), protocol)
+    if not whole_scan and (units or points or not normalize):
+        raise WarpcertError("units, points and normalize describe a whole scan; give whole_scan=True")
+    sampler = WholeScan(points, None if normalize else "none", units) if whole_scan else None
+    smoothing = Smoothing(deformation_for(deformation), tuple(pieces(sigma)), protocol, sampler)
     assumptions.check_deformation(smoothing.deformation, smoothing.sigmas)
     return smoothing
 
@@ -66,12 +84,16 @@ def sigma_grid(deformation: str | Deformation, protocol: str = "default") -> lis
     return [tuple(round(multiple * sigma, 15) for sigma in typical) for multiple in _MULTIPLES]
 
 
-def sigma_for_radius(smoothing: Smoothing, sizes: tuple[float, ...]) -> tuple[float, ...]:
+def sigma_for_radius(smoothing: Smoothing, sizes: tuple[float, ...], points: int = 1) -> tuple[float, ...]:
     """The least σ in proportion to `sizes` at which 90% of the votes (failing that, 99%) certify them."""
     largest = math.pi if isinstance(smoothing.noises[0], Circular) else math.inf
+    # Jitter moves every point at once, which is one long move in all their coordinates.
+    weights = [
+        size * math.sqrt(points) if noise.norm == "each" else size for size, noise in zip(sizes, smoothing.noises)
+    ]
     for top in (0.9, 0.99):
         for step in range(-32, 64):
-            sigma = tuple(min(float(f"{size * 2 ** (step / 16):.3g}"), largest) for size in sizes)
-            if smoothing.with_sigma(sigma).region.reaches(sizes, Bounds.from_top(top), Extent(1, 1.0, 1.0)):
+            sigma = tuple(min(float(f"{weight * 2 ** (step / 16):.3g}"), largest) for weight in weights)
+            if smoothing.with_sigma(sigma).region.reaches(sizes, Bounds.from_top(top), Extent(points, 1.0, 1.0)):
                 return sigma
     raise WarpcertError(f"no σ certifies {smoothing.deformation.name} that far; ask for a smaller radius")

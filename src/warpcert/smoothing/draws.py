@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,10 @@ class Law(ABC):
     def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """Up to a constant that does not depend on the scales."""
 
+    @abstractmethod
+    def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        """Draws at scale 1, made of numbers from elsewhere: uniform ones on [0, 1), or standard normal ones."""
+
     def move(self, generator: np.random.Generator, values: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         """Turn independent draws at scales `old` into independent draws at `new`, in place, by a maximal coupling.
 
@@ -56,12 +61,26 @@ class Law(ABC):
         return -generator.standard_exponential(len(values)) > log_ratio
 
 
+@dataclass(frozen=True)
 class GaussianLaw(Law):
+    #: Coordinates that always equal their scale. They carry the σ of noise that lies in `point_noise`.
+    fixed: tuple[int, ...] = ()
+
     def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
-        return generator.standard_normal((count, len(scales))) * scales
+        standard = generator.standard_normal((count, len(scales) - len(self.fixed)))
+        for column in self.fixed:
+            standard = np.insert(standard, column, 1.0, 1)
+        return standard * scales
 
     def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        return np.square(values) @ (-0.5 / scales**2) - np.log(scales).sum()
+        density = np.square(values) @ (-0.5 / scales**2) - np.log(scales).sum()
+        for column in self.fixed:
+            density[values[:, column] != scales[column]] = -np.inf
+        return density
+
+    def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        is_fixed = torch.tensor([column in self.fixed for column in range(normal.shape[1])])
+        return torch.where(is_fixed, torch.ones_like(normal), normal)
 
 
 class UniformLaw(Law):
@@ -71,15 +90,8 @@ class UniformLaw(Law):
     def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
         return np.where((np.abs(values) <= scales).all(1), -np.log(scales).sum(), -np.inf)
 
-
-class ConstantLaw(Law):
-    """Always the scales themselves: for noise that lies wholly in `point_noise`, and so is never shared."""
-
-    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
-        return np.tile(scales, (count, 1))
-
-    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        return np.where((values == scales).all(1), 0.0, -np.inf)
+    def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        return 2 * uniform - 1
 
 
 def fresh_keys(generator: np.random.Generator, count: int) -> np.ndarray:
@@ -105,3 +117,9 @@ def point_noise(keys: Tensor, size: int) -> Tensor:
         uniform = bits.double().add_(0.5).mul_(2.0**-51)  # On (−1, 1).
         some_noise.copy_(uniform.erfinv_())
     return noise.mul_(math.sqrt(2))
+
+
+def row_choices(keys: np.ndarray, count: int) -> np.ndarray:
+    """`count` uniform numbers on [0, 1) for each key, from counters that `point_noise` does not reach."""
+    bits = splitmix64(torch.from_numpy(keys)[:, None] + (2**31 + torch.arange(count))).numpy()
+    return (bits.view(np.uint64) >> np.uint64(11)) * 2.0**-53

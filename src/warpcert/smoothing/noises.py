@@ -1,6 +1,7 @@
 """The noises. Each deforms a cloud at random, and names the region that its votes certify."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -12,7 +13,10 @@ from warpcert.deformations import Deformation
 from warpcert.deformations.geometry import taper_slope
 from warpcert.errors import WarpcertError
 from warpcert.smoothing import regions
-from warpcert.smoothing.draws import ConstantLaw, GaussianLaw, Law, UniformLaw, point_noise
+from warpcert.smoothing.draws import GaussianLaw, Law, UniformLaw
+
+#: Gives (draws, size) standard normal numbers, for noise on each point.
+Normals = Callable[[int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Noise:
     law: ClassVar[Law] = GaussianLaw()
     #: Its region is about the input even where the deformation's parameters do not add.
     made_for_input: ClassVar[bool] = False
+    normals_per_point: ClassVar[int] = 0
 
     @property
     def guarantee(self) -> Literal["input", "parameter"]:
@@ -37,7 +42,7 @@ class Noise:
         """The scale of each coordinate of a draw."""
         return np.full(len(self.deformation.parameters), self.sigma)
 
-    def perturb(self, clouds: Tensor, values: Tensor, keys: Tensor) -> Tensor:
+    def perturb(self, clouds: Tensor, values: Tensor, normals: Normals) -> Tensor:
         """σ is already in the `values`, and is not read here: draws are shared between σ."""
         return self.deformation(clouds, values)
 
@@ -45,6 +50,11 @@ class Noise:
     def norm(self) -> str:
         """What `size` measures."""
         return "abs" if len(self.deformation.parameters) == 1 else "l2"
+
+    @property
+    def sums_points(self) -> bool:
+        """Its size is a norm over all the points together, so a point that is taken twice counts twice."""
+        return self.deformation.per_point and self.norm == "l2"
 
     def size(self, parameters: np.ndarray) -> float:
         """How large the deformation with these parameters is, as the region measures it."""
@@ -61,12 +71,31 @@ class Gaussian(Noise):
 
 class PointGaussian(Noise):
     name = "point-gaussian"
-    region = regions.Ball
-    law = ConstantLaw()
+    region: ClassVar[type[regions.OnePart]] = regions.Ball
+    law = GaussianLaw(fixed=(0,))
+    normals_per_point = 3
 
-    def perturb(self, clouds: Tensor, values: Tensor, keys: Tensor) -> Tensor:
-        noise = point_noise(keys, self.deformation.size(clouds.shape[-2])).to(clouds.dtype)
-        return self.deformation(clouds, noise.mul_(values[:, :1]))
+    @property
+    def scales(self) -> np.ndarray:
+        return np.array([self.sigma])
+
+    def perturb(self, clouds: Tensor, values: Tensor, normals: Normals) -> Tensor:
+        noise = normals(self.deformation.size(clouds.shape[-2])).to(clouds.dtype)
+        return self.deformation(clouds, noise * values)
+
+
+class Jitter(PointGaussian):
+    """The same noise, against every point moving by up to a distance."""
+
+    name = "jitter"
+    region = regions.PointBalls
+
+    @property
+    def norm(self) -> str:
+        return "each"
+
+    def size(self, parameters: np.ndarray) -> float:
+        return float(np.linalg.norm(parameters.reshape(-1, 3), axis=1).max())
 
 
 class Circular(Noise):
@@ -113,7 +142,7 @@ class Quaternion(Noise):
     def scales(self) -> np.ndarray:
         return np.full(4, self.sigma)
 
-    def perturb(self, clouds: Tensor, values: Tensor, keys: Tensor) -> Tensor:
+    def perturb(self, clouds: Tensor, values: Tensor, normals: Normals) -> Tensor:
         w = 1 + values[:, 0]
         x, y, z = values[:, 1:].unbind(1)
         columns = [
@@ -134,25 +163,26 @@ class LogProfile(Noise):
 
     name = "log-profile"
     region = regions.Taper
+    normals_per_point = 1
     made_for_input = True
 
     @property
     def scales(self) -> np.ndarray:
         return self.sigma * regions.DECAY ** np.arange(regions.TAYLOR_TERMS)
 
-    def perturb(self, clouds: Tensor, values: Tensor, keys: Tensor) -> Tensor:
+    def perturb(self, clouds: Tensor, values: Tensor, normals: Normals) -> Tensor:
         x, y, z = clouds.unbind(-1)
         z = z.contiguous()
-        profile = z.new_zeros(len(values), z.shape[-1])
-        for order in range(regions.TAYLOR_TERMS, 0, -1):
-            torch.addcmul(values[:, order - 1, None] / order, profile, z, out=profile)
-        scale = profile.mul_(z).add_(point_noise(keys, z.shape[-1]), alpha=regions.REMAINDER_NOISE).exp_()
+        coefficients = values / torch.arange(1, regions.TAYLOR_TERMS + 1, device=values.device)
+        profile = coefficients[:, -1:]
+        for order in reversed(range(regions.TAYLOR_TERMS - 1)):
+            profile = torch.addcmul(coefficients[:, order, None], profile, z)
+        scale = (profile * z + regions.REMAINDER_NOISE * normals(z.shape[-1])).exp()
         return torch.stack([scale * x, scale * y, z.expand_as(scale)], -1)
 
     def size(self, parameters: np.ndarray) -> float:
         return abs(float(taper_slope(*parameters)))
 
 
-NOISES: dict[str, type[Noise]] = {
-    noise.name: noise for noise in (Gaussian, PointGaussian, Circular, Uniform, AffineGaussian, Quaternion, LogProfile)
-}
+_ALL = (Gaussian, PointGaussian, Jitter, Circular, Uniform, AffineGaussian, Quaternion, LogProfile)
+NOISES: dict[str, type[Noise]] = {noise.name: noise for noise in _ALL}

@@ -16,6 +16,7 @@ TAYLOR_TERMS = 24
 DECAY = 0.8
 REMAINDER_NOISE = 0.001
 _CELLS = 2048
+_WEIGHTS = np.geomspace(1e-4, 20, 512)
 
 
 class Extent(NamedTuple):
@@ -26,6 +27,14 @@ class Extent(NamedTuple):
     height: float
     #: The sum of (|z| / height) ^ (2K + 2): about how many points are near that height.
     near_top: float
+    #: For a whole scan, how many points it has. Each draw takes `points` of them.
+    scan_points: int = 0
+
+    @classmethod
+    def of_scan(cls, points: int, scan: tuple[int, float, float], framed: bool) -> "Extent":
+        """From a frame's facts about its scan. A draw may take all its points at the top."""
+        scan_points, own_height, framed_height = scan
+        return cls(points, framed_height if framed else own_height, points, scan_points)
 
     @classmethod
     def of(cls, points: np.ndarray) -> "Extent":
@@ -48,6 +57,13 @@ class Region(ABC):
     @abstractmethod
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         """The radius, given that the top class leads."""
+
+    @abstractmethod
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        """The least that the top class's probability exceeds a rival's by, after a deformation up to these sizes."""
+
+    def lead_in_ball(self, radius: float, bounds: Bounds, extent: Extent) -> float:
+        return self.lead([radius], bounds, extent)
 
     def part_radii(self, bounds: Bounds, extent: Extent) -> list[float]:
         """Each part's radius while the others are zero."""
@@ -80,6 +96,10 @@ def gaussian_budget(bounds: Bounds) -> float:
     return float(ndtri(bounds.top) - ndtri(bounds.rival)) / 2
 
 
+def gaussian_lead(shift: float, bounds: Bounds) -> float:
+    return float(ndtr(ndtri(bounds.top) - shift) - ndtr(ndtri(bounds.rival) + shift))
+
+
 class Ball(OnePart):
     """The deformation shifts Gaussian noise, by its own parameters unless a subclass says otherwise."""
 
@@ -91,6 +111,38 @@ class Ball(OnePart):
 
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         return self.sigma * gaussian_budget(bounds)
+
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        return gaussian_lead(self.shift(sizes[0], extent), bounds)
+
+    def convex(self) -> "Ball":
+        """A region inside this one whose squared shift is convex in the squared size."""
+        return self
+
+
+class PointBalls(Ball):
+    """Every point moves by up to a distance, which shifts the noise on each of them."""
+
+    name = "point-balls"
+    depends_on_cloud = True
+
+    def shift(self, size: float, extent: Extent) -> float:
+        return size * math.sqrt(extent.points) / self.sigma
+
+    def earned(self, bounds: Bounds, extent: Extent) -> float:
+        return super().earned(bounds, extent) / math.sqrt(extent.points)
+
+
+class Free(Ball):
+    """Normalising each draw undoes the deformation, so any size holds. Its radius is still that of its noise."""
+
+    name = "free"
+
+    def shift(self, size: float, extent: Extent) -> float:
+        return 0.0
+
+    def reaches(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> bool:
+        return bounds.top > bounds.rival
 
 
 class Cap(Circle, Ball):
@@ -104,6 +156,9 @@ class Cap(Circle, Ball):
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         shift = self.sigma * gaussian_budget(bounds)
         return math.pi if shift > math.sqrt(2) else min(4 * math.asin(shift / 2), math.nextafter(math.pi, 0))
+
+    def convex(self) -> Ball:
+        return Ball(2 * self.sigma)  # 2 sin(θ/4) ≤ θ/2.
 
 
 class Taper(Ball):
@@ -136,6 +191,9 @@ class Diamond(OnePart):
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         return self.sigma * (bounds.top - bounds.rival)
 
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        return bounds.top - bounds.rival - sizes[0] / self.sigma
+
 
 class Arc(Circle, Diamond):
     """Uniform noise on one angle. Wide noise overlaps itself around the circle, and can then certify every angle."""
@@ -146,6 +204,9 @@ class Arc(Circle, Diamond):
         radius = super().earned(bounds, extent)
         return math.pi if radius > 2 * (math.pi - self.sigma) else radius
 
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        return super().lead([min(sizes[0], 2 * (math.pi - self.sigma))], bounds, extent)
+
 
 class AffineBall(OnePart):
     """Affine maps, which reshape the noise as well as shift it. Two bounds hold on the same votes."""
@@ -155,8 +216,23 @@ class AffineBall(OnePart):
     def earned(self, bounds: Bounds, extent: Extent) -> float:
         return max(self.path_radius(bounds), self.divergence_radius(bounds))
 
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        if sizes[0] >= 1 or bounds.top <= bounds.rival:
+            return -1.0
+        return max(self.path_lead(sizes[0], bounds), self.divergence_lead(sizes[0], bounds))
+
     def path_radius(self, bounds: Bounds) -> float:
         """From the fastest that a class probability can change along the straight path to the attack."""
+        return -math.expm1(-float(self._crossings(bounds)[1].sum()) / 2)
+
+    def path_lead(self, size: float, bounds: Bounds) -> float:
+        """Each class moves by whole cells, rounded towards the other."""
+        (edges, lengths), path = self._crossings(bounds), -math.log1p(-size)
+        fallen, risen = (np.searchsorted(np.cumsum(np.append(0, own)), path) for own in (lengths[::-1], lengths))
+        return float(edges[_CELLS - fallen] - edges[risen]) if max(fallen, risen) <= _CELLS else -1.0
+
+    def _crossings(self, bounds: Bounds) -> tuple[np.ndarray, np.ndarray]:
+        """Cells of probability between the two bounds, and the least length of path that crosses each."""
         edges = ndtr(np.linspace(ndtri(bounds.rival), ndtri(bounds.top), _CELLS + 1))
         # 1 / slope is convex, so the midpoint rule errs on the safe side.
         mass = (edges[1:] + edges[:-1]) / 2
@@ -164,7 +240,7 @@ class AffineBall(OnePart):
         density = np.exp(-(ndtri(mass) ** 2) / 2) / math.sqrt(2 * math.pi)
         linear = np.minimum(density, np.sqrt(variance / (1 + 6 * self.sigma**2)))
         slope = linear / self.sigma + np.sqrt(6 * np.maximum(variance - linear**2, 0))
-        return -math.expm1(-float((np.diff(edges) / slope).sum()) / 2)
+        return edges, np.diff(edges) / slope
 
     def divergence(self, size: float) -> float:
         """The most that a map of this size moves the noise by, in Kullback-Leibler divergence."""
@@ -174,6 +250,11 @@ class AffineBall(OnePart):
         """From the least divergence at which a rival can tie."""
         needed = -math.log1p(-((math.sqrt(bounds.top) - math.sqrt(bounds.rival)) ** 2))
         return boundary(lambda size: self.divergence(size) < needed, 0.0, 1.0)
+
+    def divergence_lead(self, size: float, bounds: Bounds) -> float:
+        """Donsker and Varadhan's bound holds at every weight, so the best of a few is safe."""
+        moment = np.log1p(bounds.top * np.expm1(-_WEIGHTS) + bounds.rival * np.expm1(_WEIGHTS))
+        return -float(((self.divergence(size) + moment) / _WEIGHTS).min())
 
 
 @dataclass(frozen=True)
@@ -187,8 +268,15 @@ class Joint(Region):
         return math.hypot(*(part.shift(size, extent) for part, size in zip(self.parts, sizes)))
 
     def earned(self, bounds: Bounds, extent: Extent) -> float:
-        """The largest ℓ2 ball in the region, which touches its edge on one part's axis."""
-        return min(self.part_radii(bounds, extent))
+        """An ℓ2 ball in the region. With convex parts, the largest one touches the edge on a part's axis."""
+        costly = [part for part in self.parts if not isinstance(part, Free)] or self.parts
+        return min(part.convex().radius(bounds, extent) for part in costly)
+
+    def lead(self, sizes: Sequence[float], bounds: Bounds, extent: Extent) -> float:
+        return gaussian_lead(self.shift(sizes, extent), bounds)
+
+    def lead_in_ball(self, radius: float, bounds: Bounds, extent: Extent) -> float:
+        return gaussian_lead(max(part.convex().shift(radius, extent) for part in self.parts), bounds)
 
     def part_radii(self, bounds: Bounds, extent: Extent) -> list[float]:
         return [part.radius(bounds, extent) for part in self.parts]
@@ -197,7 +285,8 @@ class Joint(Region):
         return self.shift(sizes, extent) < gaussian_budget(bounds)
 
 
-REGIONS: dict[str, type[OnePart]] = {region.name: region for region in (Ball, Cap, Taper, Diamond, Arc, AffineBall)}
+_ALL = (Ball, PointBalls, Free, Cap, Taper, Diamond, Arc, AffineBall)
+REGIONS: dict[str, type[OnePart]] = {region.name: region for region in _ALL}
 
 
 def region_of(names: Sequence[str], sigmas: Sequence[float]) -> Region:

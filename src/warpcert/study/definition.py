@@ -15,11 +15,13 @@ from warpcert.data.dataset import Dataset
 from warpcert.deformations import deformation_for
 from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.models import Card, Network
+from warpcert.smoothing.whole_scan import WholeScan
 from warpcert.specs import DataSpec, ModelSpec
 from warpcert.study import schema
 from warpcert.study.jobs import Job
 from warpcert.tasks import Certify, Task, Verify
-from warpcert.units import numbers
+from warpcert.tasks.noise import NoiseSpec
+from warpcert.units import numbers, pieces
 from warpcert.verification import Question
 
 Named = TypeVar("Named", schema.ModelTable, schema.DatasetTable)
@@ -70,9 +72,9 @@ class _Case(NamedTuple):
             and (checkpoint.deformation is None or deformation_for(checkpoint.deformation).name == name)
         ]
 
-    def weights_for(self, sigma: tuple[float, ...] | None) -> schema.CheckpointTable | schema.ModelTable:
+    def weights_for(self, sigma: object) -> schema.CheckpointTable | schema.ModelTable:
         """The first checkpoint for that σ, else the first for any σ, else the model's own."""
-        exact = [own for own in self.checkpoints if own.sigma is not None and numbers(own.sigma) == sigma]
+        exact = [own for own in self.checkpoints if own.sigma is not None and _written(own.sigma) == sigma]
         general = [own for own in self.checkpoints if own.sigma is None]
         return (exact or general)[0] if exact or general else self.model
 
@@ -106,21 +108,26 @@ class _Planner:
             update=block.model_dump(include=set(schema.Voting.model_fields), exclude_unset=True)
         )
         procedure = Procedure(voting.samples, voting.selection_samples, voting.alpha, voting.seed, share=voting.share)
+        dataset = self.datasets[case.dataset]
         own_sigmas: list[Any] = [checkpoint.sigma for checkpoint in case.checkpoints if checkpoint.sigma is not None]
-        grids: list[tuple[tuple[float, ...] | None, Any]] = [(None, block.sigmas)]
+        grids: list[tuple[object, Any]] = [(None, block.sigmas)]
         if own_sigmas:  # Votes are shared only under the same weights, so each σ is a job of its own.
-            grids = [(numbers(sigma), [sigma]) for sigma in block.sigmas or own_sigmas]
+            grids = [(_written(sigma), [sigma]) for sigma in block.sigmas or own_sigmas]
         for sigma, grid in grids:
             network = self._network(case, sigma)
-            task = Certify.of(
-                network.card,
-                case.deformation,
-                grid,
+            card = replace(network.card, points=case.points or network.card.points)
+            noise = NoiseSpec(
+                deformation=case.deformation,
+                sigmas=grid,
                 protocol=voting.protocol,
-                procedure=procedure,
                 radius=block.radius,
-                precision=voting.precision,
+                whole_scan=block.whole_scan,
+                normalize=dataset.normalize,
+                added=block.added,
+                deleted=block.deleted,
             )
+            noise = replace(noise, units=dataset.units) if noise.is_whole_scan(card) else noise
+            task = Certify.of(card, noise, procedure, voting.precision)
             job = self._job(case, network, task)
             labels = replace(job.labels, alphas=() if block.radius else voting.alphas)
             yield replace(job, labels=labels, weights_per_sigma=bool(own_sigmas))
@@ -128,9 +135,11 @@ class _Planner:
     def _job(self, case: _Case, network: Network, task: Task) -> Job:
         card = network.card
         expects = Card(case.points or card.points, "z", card.normalization, card.classes, layout=card.layout)
-        return Job.of(case.model.name, network, self.load_data(case.dataset, expects), task, self.batch_size)
+        return Job.of(
+            case.model.name, network, self.load_data(case.dataset, expects, task.whole_scan), task, self.batch_size
+        )
 
-    def _network(self, case: _Case, sigma: tuple[float, ...] | None) -> Network:
+    def _network(self, case: _Case, sigma: object) -> Network:
         table = case.weights_for(sigma)
         if table.model is None:
             raise WarpcertError(
@@ -140,15 +149,27 @@ class _Planner:
         weights = table.weights and self._located(table.weights)
         return self.load_model(ModelSpec(self._located(table.model), weights, **options))
 
-    def _load_data(self, name: str, expects: Card) -> Dataset:
+    def _load_data(self, name: str, expects: Card, whole_scan: WholeScan | None) -> Dataset:
         table = self.datasets[name]
-        options = table.model_dump(exclude={"name", "path"})
-        return DataSpec(self._located(table.path), seed=self.study.seed, **options).load_for(expects).named(name)
+        options = table.model_dump(exclude={"name", "path", "units"})
+        return (
+            DataSpec(self._located(table.path), seed=self.study.seed, **options)
+            .load_for(expects, whole_scan)
+            .named(name)
+        )
 
     def _located(self, name: str) -> str:
         """A name that is no path, such as a bundled model's, stays as it is."""
         path = self.folder / Path(name).expanduser()
         return str(path) if path.exists() or "/" in name else name
+
+
+def _written(sigma: Any) -> object:
+    """What a σ is known by among a model's checkpoints. A length with its unit must be written alike in both places."""
+    try:
+        return numbers(sigma)
+    except WarpcertError:
+        return tuple(map(str, pieces(sigma)))
 
 
 def _by_name(entries: Sequence[Named]) -> dict[str, Named]:

@@ -51,6 +51,8 @@ class DatasetTable(Table):
     up: str | None = None
     normalize: bool = True
     columns: str | tuple[str | int, ...] | None = None
+    #: For the blocks that take it as whole scans.
+    units: str | None = None
 
 
 class Block(Table):
@@ -72,6 +74,9 @@ class Voting(Table):
 class CertifyBlock(Block, Voting):
     sigmas: list[Number | list[Number]] | None = None
     radius: Number | list[Number] | None = None
+    whole_scan: bool | None = None
+    added: int = 0
+    deleted: int = 0
 
 
 class VerifyBlock(Block):

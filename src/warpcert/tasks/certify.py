@@ -1,6 +1,5 @@
 """Certify each object at each σ of a grid."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,20 +11,17 @@ from warpcert.certification.groups import certify_clouds
 from warpcert.certification.procedure import Procedure
 from warpcert.certification.sampling import Sampler
 from warpcert.data.dataset import Dataset
-from warpcert.deformations import Deformation, deformation_for
-from warpcert.errors import WarpcertError
+from warpcert.deformations import Deformation
 from warpcert.inference import Classifier
 from warpcert.models import Card, Network
 from warpcert.runs.records import CertificateRecord, Record
 from warpcert.runs.settings import CertifySettings, PartNoise
-from warpcert.smoothing.choice import sigma_for_radius, sigma_grid, smoothing_for
 from warpcert.smoothing.regions import Extent
 from warpcert.smoothing.smoothing import Smoothing
+from warpcert.smoothing.source import check_proportion, extent_of
+from warpcert.smoothing.whole_scan import WholeScan
+from warpcert.tasks.noise import NoiseSpec
 from warpcert.tasks.task import Task
-from warpcert.units import Numbers, pieces
-
-log = logging.getLogger(__name__)
-_MAX_SIGMAS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,36 +35,11 @@ class Certify(Task):
     title = "Certifying"
 
     @classmethod
-    def of(
-        cls,
-        card: Card,
-        deformation: str | Deformation | None,
-        sigmas: Any = None,
-        *,
-        protocol: str = "default",
-        procedure: Procedure,
-        radius: Numbers | None = None,
-        precision: str = "auto",
-    ) -> Self:
-        """Without σ: the model's training σ for this noise, else one derived from `radius`, else the default grid."""
-        trained = card.noise
-        if deformation is None:
-            if trained is None or ":" in trained.deformation:
-                raise WarpcertError("name a deformation, such as --deformation rotation-z")
-            deformation = trained.deformation
-        deformation = deformation_for(deformation)
-        grid = sigma_grid(deformation, protocol)
-        family = Smoothing(deformation, grid[0], protocol)
-        asked = None if radius is None else family.asked_sizes(radius)
-        is_trained_on = trained and (trained.deformation, trained.smoothing) == (deformation.name, family.name)
-        if sigmas is not None:
-            grid = _parse_grid(sigmas, family)
-        elif trained and is_trained_on and (protocol != "paper" or asked):
-            grid = [trained.sigma]
-        elif asked:
-            grid = [sigma_for_radius(family, asked)]
-        levels = tuple(smoothing_for(deformation, sigma, protocol) for sigma in sorted(set(grid)))
-        return cls(levels, replace(procedure, radius=asked), precision)
+    def of(cls, card: Card, noise: NoiseSpec, procedure: Procedure, precision: str = "auto") -> Self:
+        levels = noise.levels_for(card)
+        asked = None if noise.radius is None else levels[0].asked_sizes(noise.radius)
+        edits = levels[0].checked_edits(noise.added, noise.deleted)
+        return cls(levels, replace(procedure, radius=asked, edits=edits), precision)
 
     @property
     def deformation(self) -> Deformation:
@@ -78,6 +49,10 @@ class Certify(Task):
     def vote_precision(self) -> str:
         return self.precision
 
+    @property
+    def whole_scan(self) -> WholeScan | None:
+        return self.levels[0].whole_scan
+
     def suited_to(self, data: Dataset) -> Self:
         """Whoever certifies loose clouds will take each one's best σ, so those certificates must hold together."""
         if data.labelled:
@@ -86,11 +61,15 @@ class Certify(Task):
         return replace(self, procedure=replace(self.procedure, alpha=self.procedure.alpha / split), alpha_split=split)
 
     def check(self, classifier: Classifier, data: Dataset) -> None:
+        largest = max(data.clouds, key=lambda cloud: cloud.frame.scan or ())  # It stands edits best.
         for level in self.levels:
-            check_can_certify(level, self.procedure)
+            check_can_certify(level, self.procedure, extent_of(largest, level))
+        check_proportion(self.levels[0], largest)
 
     def settings(self, **shared: Any) -> CertifySettings:
         first = self.levels[0]
+        if first.whole_scan:
+            shared["length_unit"] = first.units or "scan units"
         return CertifySettings(
             **shared,
             precision=self.precision,
@@ -98,10 +77,12 @@ class Certify(Task):
             protocol=first.protocol,
             guarantee=first.guarantee,
             norm=first.norm,
-            noises=tuple(PartNoise(noise.region.name, noise.norm) for noise in first.noises),
+            noises=tuple(PartNoise(name, noise.norm) for name, noise in zip(first.region_names, first.noises)),
             sigmas=tuple(level.sigmas for level in self.levels),
             procedure=self.procedure,
             alpha_split=self.alpha_split,
+            whole_scan=first.whole_scan,
+            framed=first.needs_frame,
         )
 
     def cost(self, network: Network) -> float:
@@ -130,24 +111,3 @@ class Certify(Task):
             for index, clean_prediction, certificates in zip(data.indices, clean, certified)
             for level, certificate in enumerate(certificates)
         ]
-
-
-def _parse_grid(sigmas: Any, family: Smoothing) -> list[tuple[float, ...]]:
-    """Commas separate levels, and `+` a composition's parts. For a composition, a flat list is one level."""
-    levels = [pieces(level) for level in (sigmas.split(",") if isinstance(sigmas, str) else pieces(sigmas))]
-    if family.deformation.parts and all(len(level) == 1 for level in levels):
-        levels = [[level[0] for level in levels]]
-    if not 1 <= len(levels) <= _MAX_SIGMAS:
-        raise WarpcertError(f"give between 1 and {_MAX_SIGMAS} values of σ")
-    return [family.per_part("σ", level) for level in levels]
-
-
-def mention_other_noise(card: Card, smoothings: set[Smoothing]) -> None:
-    trained = card.noise
-    used = {(smoothing.deformation.name, smoothing.name, smoothing.sigmas) for smoothing in smoothings}
-    if trained and used != {(trained.deformation, trained.smoothing, trained.sigma)}:
-        sigma = "+".join(f"{part:.3g}" for part in trained.sigma)
-        log.info(
-            f"The model was trained on {trained.smoothing} noise for {trained.deformation} at σ = {sigma}, and this "
-            "noise differs. The proof holds; the radii may be smaller."
-        )

@@ -9,6 +9,7 @@ from warpcert.inference import Classifier
 from warpcert.models import Network
 from warpcert.runs.records import Record
 from warpcert.runs.settings import Settings
+from warpcert.smoothing.whole_scan import WholeScan
 
 
 class Task(ABC):
@@ -23,6 +24,11 @@ class Task(ABC):
     def vote_precision(self) -> str:
         """Of the classifier that `check` and `run` are given."""
         return "auto"
+
+    @property
+    def whole_scan(self) -> WholeScan | None:
+        """Set where the objects must be loaded as whole scans."""
+        return None
 
     def suited_to(self, data: Dataset) -> Self:
         """The task as it must be done on these objects."""

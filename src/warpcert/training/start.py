@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from warpcert.checkpoints.files import TRAINED_MODEL, save_model
+from warpcert.data.cloud import DEFAULT_POINTS
 from warpcert.data.dataset import Dataset
 from warpcert.errors import WarpcertError, look_up, require_between, whole_number
 from warpcert.inference import Classifier
-from warpcert.models import ARCHITECTURES, Network, as_network
+from warpcert.models import ARCHITECTURES, Card, Network, as_network
 from warpcert.models.foreign import ForeignNetwork
 from warpcert.ops.devices import choose_device
 from warpcert.smoothing.smoothing import Smoothing
@@ -49,6 +50,10 @@ def train(
         TRAINED_MODEL.check(Path(out))
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(recipe.seed)
+        if smoothing and smoothing.whole_scan:
+            smoothing = _fitted(smoothing, model, points)
+            data = _as_scans(data, smoothing)
+            points = data.size
         network, data = _starting_point(model, data, points)
         resume = Path(f"{out}.resume") if out else None
         Trainer(network.to(device), data, smoothing, recipe, device).run(resume)
@@ -56,6 +61,17 @@ def train(
         save_model(network, out)
         resume.unlink()
     return network.cpu().eval()
+
+
+def _fitted(smoothing: Smoothing, model: str | nn.Module, points: int | None) -> Smoothing:
+    card = Card() if isinstance(model, str) else as_network(model).card
+    return smoothing.fitted(points or card.points or DEFAULT_POINTS, card.normalization)
+
+
+def _as_scans(data: Dataset, smoothing: Smoothing) -> Dataset:
+    """A sample of an object is good enough to learn from."""
+    assert smoothing.whole_scan and smoothing.whole_scan.points and smoothing.whole_scan.normalization
+    return data.as_scans(smoothing.whole_scan.points, smoothing.whole_scan.normalization, complete=False)
 
 
 def _starting_point(model: str | nn.Module, data: Dataset, points: int | None) -> tuple[Network, Dataset]:

@@ -18,10 +18,11 @@ from warpcert.data.loading import choose_objects
 from warpcert.errors import WarpcertError, blame
 from warpcert.inference import Classifier
 from warpcert.models import Network, model_hash
-from warpcert.models.network import TrainingNoise
+from warpcert.models.network import UNIT_OBJECTS, TrainingNoise
 from warpcert.ops.devices import reduced_dtype
 from warpcert.progress import Progress
 from warpcert.smoothing.smoothing import Smoothing
+from warpcert.smoothing.source import Source
 from warpcert.storage import write_atomically
 from warpcert.training.losses import training_loss
 from warpcert.training.optimiser import Optimiser
@@ -48,7 +49,8 @@ class Trainer:
         fast = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else reduced_dtype(device) is not None
         self.dtype = torch.bfloat16 if fast and recipe.mixed_precision else torch.float32
         self.optimiser = Optimiser(network, self.dtype)
-        noise = TrainingNoise(smoothing.deformation.name, smoothing.name, smoothing.sigmas) if smoothing else None
+        self.scans = Source(data.clouds, smoothing, device) if smoothing and smoothing.whole_scan else None
+        noise = _training_noise(smoothing, data) if smoothing else None
         self.record: dict[str, Any] = {"dataset": data.name, **asdict(recipe)}
         network.card = replace(network.card, noise=noise, training=None)
         identity = (model_hash(network), data.fingerprint, network.card, recipe)
@@ -100,7 +102,8 @@ class Trainer:
         versions = {"validation_accuracy": clouds}
         if self.smoothing:
             draws = self.smoothing.draw(np.random.default_rng(self.recipe.seed), len(clouds))
-            versions["noisy_validation_accuracy"] = self.smoothing.apply(clouds, draws)
+            noisy = self.scans.noisy(self.held_out, draws) if self.scans else self.smoothing.apply(clouds, draws)
+            versions["noisy_validation_accuracy"] = noisy
         classify, labels = Classifier(self.network, self.device), self.labels[self.held_out].cpu().numpy()
         return {name: float(np.mean(classify(version) == labels)) for name, version in versions.items()}
 
@@ -110,17 +113,24 @@ class Trainer:
         )
 
     def _inputs(self, objects: np.ndarray, generator: np.random.Generator) -> Tensor:
-        some = generator.permutation(self.clouds.shape[1])[: 4 * self.points]
         with torch.autocast(self.device.type, enabled=False):
-            clouds = self._sampled(self.clouds[objects][:, some])
-            if self.recipe.mirror:
-                clouds[..., :2] *= 2 * torch.randint(2, (len(clouds), 1, 2), device=self.device) - 1
-            if self.recipe.stretch:
-                stretch, shift = 2 * torch.rand(2, len(clouds), 1, 3, device=self.device) - 1
-                clouds = clouds * (self.recipe.stretch * stretch).exp() + _SHIFT * shift
-            return (
-                self.smoothing.apply(clouds, self.smoothing.draw(generator, len(clouds))) if self.smoothing else clouds
-            )
+            if self.scans:  # The very sampler that certifies. A shift in the scan's units would mean nothing.
+                draws = self.scans.smoothing.draw(generator, len(objects))
+                clouds = self._augmented(self.scans.clean(objects, draws.keys), shift=0.0)
+                return self.scans.smoothing.apply(clouds, draws).to(self.device)
+            some = generator.permutation(self.clouds.shape[1])[: 4 * self.points]
+            clouds = self._augmented(self._sampled(self.clouds[objects][:, some]), _SHIFT)
+            if self.smoothing:
+                clouds = self.smoothing.apply(clouds, self.smoothing.draw(generator, len(clouds)))
+            return clouds
+
+    def _augmented(self, clouds: Tensor, shift: float) -> Tensor:
+        if self.recipe.mirror:
+            clouds[..., :2] *= 2 * torch.randint(2, (len(clouds), 1, 2), device=clouds.device) - 1
+        if self.recipe.stretch:
+            stretches, shifts = 2 * torch.rand(2, len(clouds), 1, 3, device=clouds.device) - 1
+            clouds = clouds * (self.recipe.stretch * stretches).exp() + shift * shifts
+        return clouds
 
     def _seeded(self, epoch: int) -> np.random.Generator:
         """Each epoch has a seed of its own, so a resumed run equals an uninterrupted one."""
@@ -159,6 +169,13 @@ class Trainer:
         self.optimiser.load_state_dict(saved["optimiser"])
         log.info(f"Resuming after epoch {saved['epochs']}")
         return saved["epochs"]
+
+
+def _training_noise(smoothing: Smoothing, data: Dataset) -> TrainingNoise:
+    whole_scan, units = smoothing.whole_scan is not None, smoothing.units
+    if whole_scan and not units and all(0.8 < cloud.frame.scale < 1.2 for cloud in data.clouds):
+        units = UNIT_OBJECTS
+    return TrainingNoise(smoothing.deformation.name, smoothing.name, smoothing.sigmas, whole_scan, units)
 
 
 def _restate(norm: Any, inputs: tuple[Tensor]) -> None:

@@ -1,0 +1,101 @@
+"""A whole scan: every finite point of an object, in its own units."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpcert.data.axes import checked_axis, from_z_up, to_z_up
+from warpcert.data.cloud import Cloud, Contents, centre_and_scale, checked_points, surface_points, usable_rows
+from warpcert.data.formats.arrays import to_numpy
+from warpcert.data.frame import Frame, ScanFacts
+from warpcert.errors import WarpcertError
+
+#: A mesh is sampled once into this many points.
+MESH_POINTS = 16_384
+_AT_ONCE = 2**20
+_AS_IT_IS = Frame((0.0, 0.0, 0.0), 1.0, "z", 1, np.arange(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    #: (n, 3), z up, in float64 unless it came as float32.
+    points: Tensor
+    #: Only twisting and tapering use its centre and scale, for their axis and their unit of height.
+    frame: Frame
+    name: str = ""
+
+    @classmethod
+    def of(cls, contents: Contents, name: str, up: str | None, seed: int = 0, frame: Frame | None = None) -> "Scan":
+        """With a certificate's `frame`, its centre, scale and up axis are kept. Otherwise they are fitted."""
+        up = checked_axis(up or (frame.up if frame else contents.up))
+        vertices, (rows, dropped) = contents.vertices, usable_rows(contents)
+        if contents.faces is not None:
+            corners, weights = surface_points(vertices, contents.faces, MESH_POINTS, seed)
+            vertices = (vertices[corners] * weights[..., None]).sum(1)
+        elif len(rows) < len(vertices):
+            vertices = vertices[rows]
+        points = to_z_up(np.array(vertices, np.float32 if vertices.dtype == np.float32 else np.float64), up)
+        centre, scale = (to_z_up(np.array(frame.centre), frame.up), frame.scale) if frame else _fitted(points)
+        ends = np.array([points[:, 2].min(), points[:, 2].max()], np.float64)
+        frame = Frame(
+            centre=tuple(from_z_up(centre, up).tolist()),
+            scale=scale,
+            up=up,
+            source_points=len(contents.vertices),
+            chosen=np.arange(1),
+            dropped=dropped,
+            scan=ScanFacts(len(points), float(np.abs(ends).max()), float(np.abs(ends - centre[2]).max() / scale)),
+        )
+        return cls(torch.from_numpy(np.ascontiguousarray(points)), frame, name)
+
+    def as_cloud(self, points: int, normalization: str, seed: int = 0) -> Cloud:
+        """With one seeded sample beside it, as the network would get that without noise."""
+        whole = self.points.numpy()
+        sample = whole[np.random.default_rng(seed).integers(len(whole), size=points)].astype(np.float64)
+        centre, scale = centre_and_scale(sample, normalization)
+        return Cloud(checked_points((sample - centre) / (scale or 1)), self.frame, self.name, whole)
+
+
+def _fitted(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """The centroid, and the farthest point's distance from it, with no second copy of a large scan."""
+    blocks = np.array_split(points, len(points) // _AT_ONCE + 1)
+    centre = np.sum([block.sum(0, np.float64) / len(points) for block in blocks], 0)
+    unit = float(points.max()) - float(points.min()) or 1.0  # So that no square overflows.
+    farthest = max(float(np.square((block - centre) / unit).sum(1).max()) for block in blocks)
+    return centre, unit * farthest**0.5 or 1.0
+
+
+def as_scan(given: Any, complete: bool = True) -> Scan:
+    """An array is taken as it is, with its own origin and unit as its frame.
+
+    A `Cloud` goes back to its own units. It must have all its scan's points, unless `complete` is off.
+    """
+    if isinstance(given, Scan):
+        return given
+    if not isinstance(given, Cloud):
+        array = to_numpy(given)
+        if array.ndim != 2 or array.shape[1] != 3 or array.dtype.kind not in "fiu":
+            raise WarpcertError(f"a scan is a Scan from load_scan, or an array of shape (points, 3), not {array.shape}")
+        return Scan.of(Contents(array), "", "z", frame=_AS_IT_IS)
+    frame = given.frame
+    if given.whole is not None:
+        return Scan(torch.from_numpy(given.whole), frame, given.name)
+    if complete and (frame.weights is not None or len(given.points) != frame.source_points - frame.dropped):
+        raise WarpcertError("this cloud is a sample, not a whole scan; use load_scan, or load_dataset with whole_scan")
+    own_units = from_z_up(given.points.double().numpy() * frame.scale, frame.up) + frame.centre
+    return Scan.of(Contents(own_units), given.name, frame.up)
+
+
+def take_rows(clouds: Sequence[Cloud], owners: np.ndarray, choices: np.ndarray, framed: bool) -> Tensor:
+    """(draws, k, 3) in float64: from each draw's scan, the rows that its uniform `choices` fall on."""
+    taken = np.empty((*choices.shape, 3))
+    for owner in np.unique(owners):
+        own, whole, frame = owners == owner, clouds[owner].whole, clouds[owner].frame
+        assert whole is not None
+        rows = whole.take((choices[own] * len(whole)).astype(np.int64), 0, mode="clip")
+        taken[own] = (rows - to_z_up(np.array(frame.centre), frame.up)) / frame.scale if framed else rows
+    return torch.from_numpy(taken)
