@@ -18,6 +18,8 @@ def command_for(network):
             "deformation": card.noise.deformation,
             "sigma": "+".join(f"{sigma:g}" for sigma in card.noise.sigma),
         }
+        if card.noise.whole_scan:
+            options["whole_scan"] = True
     options |= {
         name: card.training[name]
         for name, usual in asdict(wc.Recipe()).items()

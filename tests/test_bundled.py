@@ -10,7 +10,7 @@ ROBUST = ["twisting", "rotation-xyz", "tapering", "affine-nt", "twisting+taperin
 
 
 def test_all_are_there_within_30_mb_and_the_plain_ones_share_a_recipe():
-    assert set(BUNDLED) == {*PLAIN, *(f"robust-{name.replace('+', '-')}" for name in ROBUST)}
+    assert set(BUNDLED) == {*PLAIN, *(f"robust-{name.replace('+', '-')}" for name in ROBUST), "robust-scan"}
     assert sum(path.stat().st_size for path in BUNDLED.values()) <= 30e6
     assert (
         len({wc.load_model(name).card.training["command"].replace(f"--architecture {name}", "") for name in PLAIN}) == 1

@@ -13,6 +13,7 @@ from warpcert.certification.groups import certify_clouds
 from warpcert.certification.procedure import Procedure
 from warpcert.data.cloud import as_cloud
 from warpcert.deformations import DEFORMATIONS
+from warpcert.deformations.registry import PAPER_NAMES
 from warpcert.inference import Classifier
 
 CLOUD = torch.eye(4, 3)
@@ -87,7 +88,7 @@ def test_a_sweep_without_sharing_equals_single_certificates_and_sharing_saves_ev
 
 def test_the_papers_ten_grids_take_a_third_of_the_evaluations():
     cost = full = 0
-    for name in DEFORMATIONS.keys() - {"rotation-x", "rotation-y"}:
+    for name in PAPER_NAMES.keys() - {"rotation-x", "rotation-y"}:
         levels = [wc.smoothing_for(name, sigma, "paper") for sigma in wc.sigma_grid(name, "paper")]
         [certificates] = many(wall(1), levels, Procedure(), 1)
         cost, full = cost + sum(certificate.evaluations for certificate in certificates), full + 1100 * len(levels)

@@ -26,12 +26,14 @@ def in_the_plane(factor):
 FORMULAS = {
     **{f"rotation-{axes}": euler(axes) for axes in ("x", "y", "z", "xz", "xyz")},
     "translation": lambda p, v: p + v,
+    "scaling": lambda p, v: p * np.exp(v),
     "shearing": lambda p, v: p @ np.array([[1, 0, v[0]], [0, 1, v[1]], [0, 0, 1]]).T,
     "twisting": in_the_plane(lambda z, gamma: np.exp(1j * gamma * z)),
     "tapering": in_the_plane(lambda z, a, b: 1 + (a**2 / 2 + b) * z),
     "affine-nt": lambda p, v: p @ (np.eye(3) + v.reshape(3, 3)).T,
     "affine": lambda p, v: p @ (np.eye(3) + v[:9].reshape(3, 3)).T + v[9:],
     "gaussian-noise": lambda p, v: p + v.reshape(-1, 3),
+    "jitter": lambda p, v: p + v.reshape(-1, 3),
     "twisting+tapering+rotation-z": in_the_plane(
         lambda z, t, a, b, g: np.exp(1j * (t * z + g)) * (1 + (a**2 / 2 + b) * z)
     ),

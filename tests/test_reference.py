@@ -8,6 +8,7 @@ import torch
 import warpcert as wc
 from tests.helpers import MODELNET, SHARED, needs_shared, published, write_h5
 from warpcert.deformations import DEFORMATIONS
+from warpcert.deformations.registry import PAPER_NAMES
 from warpcert.inference import Classifier
 from warpcert.verification import Question, Verifier
 
@@ -30,7 +31,7 @@ def test_clean_accuracy_of_the_published_weights(points, correct):
     assert (Classifier(wc.load_model(published(points)))(everything.points) == everything.labels).sum() == correct
 
 
-@pytest.mark.parametrize("name", DEFORMATIONS)
+@pytest.mark.parametrize("name", PAPER_NAMES)
 def test_the_papers_protocol_agrees_with_the_authors_code(name, model, data):
     theirs = pd.read_csv(SHARED / "reference" / "3deformrs-pointnet64.csv").query("deformation == @name").head(50)
     ours = wc.sweep(model, data.subset(range(50)), name, [theirs.sigma.iloc[0]], protocol="paper").to_dataframe()
