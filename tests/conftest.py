@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from warpcert.data.shapes import everyday_meshes, everyday_objects
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# Else pytest gives it a handler, and PyTorch then records every step of every export.
+logging.getLogger("torch.__trace").propagate = True
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker, and each process that it starts, has one core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

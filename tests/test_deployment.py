@@ -68,7 +68,7 @@ def votes_by_hand(network, scan, random, sigmas, points=64):
     ("model", "path"), [("pointnet", "own.onnx"), ("dgcnn", "own.onnx"), ("own", "own.onnx"), ("pointnet2", "own.pt2")]
 )
 def test_the_file_casts_the_networks_votes_on_the_same_random_numbers(model, path):
-    classifier = smoothed(randomised(Own()) if model == "own" else wc.load_model(model), sigma=(0.4, 0.02))
+    classifier = smoothed(randomised(Own()) if model == "own" else wc.load_model(model, up="y"), sigma=(0.4, 0.02))
     settings = wc.deploy(classifier, path, samples=64, alpha=1e-15)
     run, generator = opened(path), np.random.default_rng(1)
     for scan in (sampled("table", 3000), sampled("bottle", 40)):

@@ -77,7 +77,9 @@ def test_every_architecture_takes_a_scan_of_any_size(architecture):
 def test_scans_of_unlike_sizes_get_the_votes_that_each_gets_alone(pointnet):
     classifier, scans = smoothed(pointnet), [sampled("table", 700), sampled("cone", 90), sampled("table", 3000)]
     options = {"sigmas": "0.05+0.005", "whole_scan": True, "samples": 100}
-    records = wc.sweep(wc.load_model("pointnet", points=64), list(map(wc.load_scan, scans)), "rotation-xyz+jitter", **options)
+    records = wc.sweep(
+        wc.load_model("pointnet", points=64), list(map(wc.load_scan, scans)), "rotation-xyz+jitter", **options
+    )
     alone = [classifier.certify(scan, 100, index=index).votes for index, scan in enumerate(scans)]
     assert [{int(label): count for label, count in record["votes"].items()} for record in records.records()] == alone
 
@@ -136,7 +138,10 @@ def test_a_rotation_a_shift_and_point_noise_compose_in_an_ordinary_frame():
     assert certificate.covers(0.9 * sizes) and not certificate.covers(sizes)
     for scale, answer in ((0.9, 0), (1.1, 1)):
         angle, lift, push = scale * sizes
-        assert classifier.predict(Rotation.from_euler("z", angle).apply(cloud * (1 + push)) + [0, 0, lift], 20_000) == answer
+        assert (
+            classifier.predict(Rotation.from_euler("z", angle).apply(cloud * (1 + push)) + [0, 0, lift], 20_000)
+            == answer
+        )
 
 
 def test_the_smoothed_classifier_is_a_module(pointnet):
@@ -205,7 +210,8 @@ def test_a_study_reports_and_exports_the_edits(cli, scans):
 
 def test_the_card_of_a_whole_scan_training_needs_no_flags(cli, scans):
     noise = "--whole-scan --units m --deformation rotation-z+jitter --sigma 0.2+1cm"
-    trained = cli(f"train scans {noise} --points 32 --epochs 15 --validation 0 --out model.safetensors")
+    np.savez("many.npz", data=[sampled(name, 400) for name in ("bottle", "chair", "cone")] * 32, label=[0, 1, 2] * 32)
+    trained = cli(f"train many.npz {noise} --points 32 --epochs 3 --learning-rate 0.002 --out model.safetensors")
     assert trained.code == 0, trained.err
     records = cli("certify scans --model model.safetensors --samples 200 --json").records
     assert [(record["prediction"], record["whole_scan"], record["units"], record["sigma"]) for record in records] == [

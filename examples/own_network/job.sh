@@ -1,18 +1,20 @@
 #!/bin/sh
-# Which scans are safe within 10 degrees of tilt? Run this in its own folder.
+# Show that a classifier tolerates tilt, a shift, sensor noise and a few stray or missing points, then deploy it.
+# Run this in its own folder.
 set -e
 python make_scans.py
 warpcert inspect scans --up y  # Look at inspect.png: the objects should stand upright.
 
-# A first model, and what it can prove. tilt.csv has a row for each scan, with a column `certified`.
-warpcert train scans --up y --architecture network:build --points 64 --epochs 10 --out plain.safetensors
-warpcert certify scans --up y --model network:build --weights plain.safetensors \
-    --deformation rotation-xyz --radius 10deg --out plain.sqlite
-warpcert export plain.sqlite --out tilt.csv
+# Train on the very draws that certify. The weights carry their classes, points, noise and units.
+warpcert train scans --up y --architecture network:build --whole-scan --units mm --points 96 \
+    --deformation rotation-xyz+jitter --sigma 0.1+8mm --epochs 60 --out robust.safetensors
 
-# Train it further on the noise that certifies tilt.
-warpcert train scans --up y --model network:build --weights plain.safetensors \
-    --deformation rotation-xyz --sigma 0.15 --epochs 40 --out robust.safetensors
+# The proof, and a CI step: it exits with 1 under 90%. safe.csv has a row for each scan, with a column `certified`.
+warpcert certify scans --up y --model network:build --weights robust.safetensors \
+    --radius 10deg+0.5mm --added 5 --deleted 20 --min-accuracy 0.9 --out run.sqlite
+warpcert export run.sqlite --out safe.csv
 
-# The CI step: the weights carry their classes, points and noise. It exits with 1 under 90%.
-warpcert certify scans --up y --model network:build --weights robust.safetensors --radius 10deg --min-accuracy 0.9
+# The classifier that was certified, on a new scan: here, and then with only onnxruntime and NumPy.
+warpcert predict new.ply --model network:build --weights robust.safetensors --run run.sqlite
+warpcert deploy run.sqlite --model network:build --weights robust.safetensors --out classifier.onnx
+python classify.py new.npy

@@ -31,8 +31,9 @@ def to_z_up(points: Points, up: str) -> Points:
     order, negated = _TURNS[up]
     if negated is None:
         return points
-    turned = points[..., order]
-    turned[..., negated] *= -1
+    turned = 1 * points  # A list of columns would be a constant, which an exported loop cannot hold.
+    for axis, source in enumerate(order):
+        turned[..., axis] = -points[..., source] if axis == negated else points[..., source]
     return turned
 
 

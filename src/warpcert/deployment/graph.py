@@ -71,7 +71,9 @@ class Poll(nn.Module):
             cast = (logits.argmax(1, keepdim=True) == classes) & (logits < math.inf).all(1, keepdim=True)
             votes = votes + cast.long().sum(0)
             top = votes.topk(2)
-            decided = is_look.index_select(0, done[None] + 1) & (top.values[:1] >= enough.index_select(0, top.values[1:]))
+            decided = is_look.index_select(0, done[None] + 1) & (
+                top.values[:1] >= enough.index_select(0, top.values[1:])
+            )
             return done + 1, votes, torch.where(decided, top.indices[:1], answer[None]).sum()
 
         start = torch.zeros((), dtype=torch.int64), torch.zeros_like(classes), torch.full((), ABSTAIN)
