@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 import trimesh
 
+import warpcert as wc
 from tests.helpers import ROOT, write_h5
 from warpcert.checkpoints import BUNDLED
 from warpcert.data.classes import MODELNET40
 from warpcert.data.shapes import everyday_meshes, everyday_objects
+from warpcert.deformations import DEFORMATIONS
+from warpcert.study import schema
 from warpcert.study.definition import load_study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,6 +63,30 @@ def test_links_lead_somewhere(page):
         assert linked.exists() and (
             not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
         )
+
+
+def missing_from(page, names):
+    return set(names) - set(re.findall(r"[\w-]+", (ROOT / "docs" / page).read_text()))
+
+
+def test_the_manual_has_every_public_name_and_study_key():
+    tables = [schema.Study, schema.ModelTable, schema.DatasetTable, schema.CertifyBlock, schema.VerifyBlock]
+    assert not missing_from("studies.md", [key for table in tables for key in table.model_fields])
+    assert not missing_from("reference.md", wc.__all__)
+    assert missing_from("deformations.md", DEFORMATIONS) <= {"rotation-y"}  # It shares the row of rotation-x.
+
+
+def test_the_manual_has_every_json_field(cli):
+    everyday_meshes()["chair"].export("chair.off")
+    commands = [
+        "certify --deformation translation --sigma 0.1 --samples 20",
+        "certify --deformation rotation-z+jitter --radius 1deg+0.0001 --whole-scan",
+        "predict --deformation twisting --sigma 0.1",
+        "verify --deformation rotation-z --bound 0.001",
+    ]
+    for command in commands:
+        [record] = cli(f"{command} chair.off --model pointnet --points 32 --json").records
+        assert not missing_from("reference.md", record)
 
 
 def test_a_network_of_ones_own_is_certified_improved_and_gated(cli):
