@@ -89,8 +89,9 @@ def test_a_scan_deformed_inside_its_radius_keeps_its_class_in_the_certificates_f
     """The scan is y up, in millimetres, and far from the origin."""
     chair = everyday_meshes()["chair"]
     source = trimesh.PointCloud(trimesh.sample.sample_surface(chair, 900, seed=0)[0]) if suffix == ".xyz" else chair
+    plain = {"write_colors": False} if suffix == ".xyz" else {}
     source.vertices = source.vertices[:, [0, 2, 1]] * [1000, 1000, -1000] + [5000, 0, 300]
-    source.export(f"scan{suffix}")
+    source.export(f"scan{suffix}", **plain)
     certified = cli(f"certify scan{suffix} --model pointnet --up y --deformation {deformation} --sigma 0.1,0.15 --json")
     Path("certificate.jsonl").write_text(certified.out)
     record = max(certified.records, key=lambda record: record["radius"])
@@ -102,7 +103,7 @@ def test_a_scan_deformed_inside_its_radius_keeps_its_class_in_the_certificates_f
         source.apply_transform(
             trimesh.transformations.rotation_matrix(parameters[0], [1, 0, 0], record["frame"]["centre"])
         )
-    source.export(f"moved{suffix}")
+    source.export(f"moved{suffix}", **plain)
     [answer] = cli(f"predict moved{suffix} --model pointnet --frame certificate.jsonl --json").records
     assert (answer["prediction"], answer["sigma"]) == (record["prediction"], record["sigma"]) and record[
         "class_name"

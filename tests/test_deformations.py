@@ -90,3 +90,8 @@ def test_a_users_deformation_gets_the_input_guarantee_only_if_it_is_additive():
         wc.define_deformation("scale", scale, additive=True)
     with pytest.raises(wc.WarpcertError, match="δ then ε differs"):
         wc.smoothing_for(wc.Deformation("twisting", scale, ("s",), additive=True), 0.4)
+
+
+def test_ones_own_deformation_may_be_called_scaling_and_is_not_taken_for_the_built_in_one():
+    own = wc.define_deformation("scaling", lambda x, y, z, s: ((1 + s) * x, (1 + s) * y, (1 + s) * z))
+    assert (wc.smoothing_for(own, 0.1).guarantee, wc.smoothing_for("scaling", 0.1).guarantee) == ("parameter", "input")

@@ -103,7 +103,7 @@ def test_the_files_noise_has_the_law_that_was_certified(name):
 def test_the_file_stops_early_and_abstains_on_bad_random_numbers_or_no_points(pointnet):
     shape = wc.deploy(smoothed(pointnet, "twisting", 0.1), "twisted.pt2", up="y")["random_shape"]
     run, generator = opened("twisted.pt2"), np.random.default_rng(0)
-    scan = sampled("chair", 2000)[:, [1, 2, 0]]
+    scan = sampled("chair", 2000)[:, [0, 2, 1]] * [1, 1, -1]
     frame = wc.load_scan(scan, up="y").frame
     inputs = {"scan": scan, "random": generator.random(shape), "frame": np.array([*frame.centre, frame.scale])}
     answer, votes = run(**inputs)

@@ -21,6 +21,8 @@ _generator = np.random.default_rng(0)
 CLOUD = np.column_stack([_generator.uniform(0.2, 0.6, (12, 2)), np.linspace(-0.9, 0.9, 12)])
 X, Y, Z = CLOUD.T
 EXTENT = Extent.of(CLOUD)
+#: Newer SciPy checks every matrix, slowly.
+TRUSTED = {"assume_valid": True} if "assume_valid" in Rotation.from_matrix.__doc__ else {}
 
 
 def noisy(smoothing, cloud, seed):
@@ -77,9 +79,7 @@ def test_one_axis_radii_hold_around_the_circle(axis, sigma, top):
 
     def kept(attack):
         def likelihood_ratio(clouds):
-            angles = Rotation.from_matrix(linear_maps(clouds)[..., :3], assume_valid=True).as_rotvec()[
-                :, "xyz".index(axis)
-            ]
+            angles = Rotation.from_matrix(linear_maps(clouds)[..., :3], **TRUSTED).as_rotvec()[:, "xyz".index(axis)]
             return 1.0 * (np.cos(angles - attack) > math.cos(sigma)) - (np.cos(angles) > math.cos(sigma))
 
         return share_kept(smoothing, [attack], likelihood_ratio, top)
@@ -90,7 +90,7 @@ def test_one_axis_radii_hold_around_the_circle(axis, sigma, top):
 
 def quaternion_likelihood_ratio(clouds, attack, sigma):
     """A rotation's density is the Gaussian's, integrated along the line through ±q."""
-    rotations = Rotation.from_matrix(linear_maps(clouds)[..., :3], assume_valid=True)
+    rotations = Rotation.from_matrix(linear_maps(clouds)[..., :3], **TRUSTED)
 
     def log_density(centre):
         m = np.abs((rotations * centre.inv()).as_quat()[:, 3]) / sigma
@@ -184,7 +184,7 @@ def test_the_papers_xyz_radius_fails():
 
     def outside_the_noise(clouds):
         return 1.0 * (
-            np.abs(Rotation.from_matrix(linear_maps(clouds)[..., :3], assume_valid=True).as_euler("xyz")).max(1) > 0.3
+            np.abs(Rotation.from_matrix(linear_maps(clouds)[..., :3], **TRUSTED).as_euler("xyz")).max(1) > 0.3
         )
 
     assert share_kept(smoothing, [0, 0, 0.98 * radius_at(smoothing, 0.99)], outside_the_noise, 0.99) < 0.48

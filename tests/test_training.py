@@ -25,7 +25,7 @@ def test_every_architecture_learns(name, data):
         name,
         data,
         points=24,
-        recipe=replace(QUICK, epochs=12, learning_rate=0.002, stretch=0),
+        recipe=replace(QUICK, epochs=10, learning_rate=0.0005, stretch=0),
     )
     assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
     assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))

@@ -9,7 +9,9 @@ generator = np.random.default_rng(0)
 
 
 def scan(name):
-    part = trimesh.creation.box(generator.uniform(0.85, 1.15, 3) * ((400, 30, 250) if name == "ramp" else (60, 500, 60)))
+    part = trimesh.creation.box(
+        generator.uniform(0.85, 1.15, 3) * ((400, 30, 250) if name == "ramp" else (60, 500, 60))
+    )
     if name == "brace":  # A post with an arm.
         part += trimesh.creation.box((200, 50, 50)).apply_translation((120, generator.uniform(50, 200), 0))
     points = trimesh.sample.sample_surface(part, generator.integers(5000, 9000), seed=generator.integers(2**31))[0]

@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -37,7 +38,8 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    line = (re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [type(error).__name__])[0][:200]
+    return f"KeyError: {line}" if isinstance(error, KeyError) else line  # Its text is only the key.
 
 
 @contextmanager

@@ -135,7 +135,9 @@ def _as_onnx(exported: ExportedProgram, names: list[str], settings: str) -> tupl
         node.metadata_props.clear()
     program.model.metadata_props["warpcert"] = settings
     content = program.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only.
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return content, lambda inputs: session.run(None, {name: value.numpy() for name, value in inputs.items()})
 
 

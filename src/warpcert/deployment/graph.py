@@ -55,15 +55,18 @@ class Poll(nn.Module):
     def forward(self, scan: Tensor, random: Tensor, frame: Tensor | None = None) -> tuple[Tensor, Tensor]:
         rows = (scan.abs() < math.inf).all(1).nonzero()[:, 0]
         count = torch.ones_like(rows).sum()
+        # Outside the loop, which in PyTorch 2.11 cannot read a tensor whose size depends on the data.
+        places = torch.minimum((random[:, : self.points] * count).long(), count - 1)
+        chosen = rows.index_select(0, places.flatten()).view(-1, self.points)
         is_look, enough, classes = self.get_buffer("is_look"), self.get_buffer("enough"), torch.arange(self.classes)
 
         def undecided(done: Tensor, votes: Tensor, answer: Tensor) -> Tensor:
             return (done < self.samples // ROUND) & (answer == ABSTAIN)
 
         def vote(done: Tensor, votes: Tensor, answer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            own = random.index_select(0, done * ROUND + torch.arange(ROUND))
-            chosen = torch.minimum((own[:, : self.points] * count).long(), count - 1)
-            taken = scan.index_select(0, rows.index_select(0, chosen.flatten())).view(ROUND, self.points, 3)
+            draws = done * ROUND + torch.arange(ROUND)
+            own = random.index_select(0, draws)
+            taken = scan.index_select(0, chosen.index_select(0, draws).flatten()).view(ROUND, self.points, 3)
             if frame is not None:
                 taken = (taken - frame[:3]) / frame[3]
             logits = self.round(to_z_up(taken, self.up), own)

@@ -4,7 +4,7 @@ import inspect
 import math
 
 from warpcert import assumptions
-from warpcert.deformations import DEFORMATIONS, Deformation, deformation_for
+from warpcert.deformations import PAPER_NAMES, Deformation, deformation_for
 from warpcert.deformations.deformation import Geometry
 from warpcert.errors import WarpcertError, look_up
 from warpcert.smoothing.confidence import Bounds
@@ -29,7 +29,7 @@ def define_deformation(name: str, function: Geometry, *, additive: bool = False,
             checked now, and again on each cloud at the σ in use.
         unit: Of the parameters: `rad`, `length` or `ratio`.
     """
-    if name in DEFORMATIONS or "+" in name:
+    if name in PAPER_NAMES or "+" in name:
         raise WarpcertError(f"{name!r} names a built-in deformation or a composition; choose another name")
     look_up("unit", unit, dict.fromkeys(["rad", "length", "ratio"]))
     parameters = list(inspect.signature(function).parameters.values())[3:]

@@ -15,7 +15,7 @@ from warpcert.study.workers import Finished, Piece, Worker
 
 _RETRIES = 8
 #: The first and last versions of Ray on which `_start` was seen to work. It reaches into Ray's private code.
-_TESTED_RAY = ((2, 61), (2, 61))
+_TESTED_RAY = ((2, 40), (2, 61))
 
 
 @cache

@@ -16,7 +16,7 @@ from warpcert.certification.procedure import Procedure
 from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
 from warpcert.data.limits import check_file
-from warpcert.deformations import Deformation, deformation_for, known_deformation
+from warpcert.deformations import PAPER_NAMES, Deformation, deformation_for, known_deformation
 from warpcert.errors import WarpcertError, blame
 from warpcert.inference import Classifier
 from warpcert.progress import Progress
@@ -132,7 +132,9 @@ class Certificates:
         return self._smoothing(chosen), chosen.frame["up"]
 
     def _deformation(self, certified: _Certified) -> Deformation:
-        deformation = self.deformation or known_deformation(certified.deformation)
+        # Format 1 stored no geometry, and had only the paper's built in: its "scaling" is the user's own.
+        is_known = certified.geometry or set(certified.deformation.split("+")) <= PAPER_NAMES.keys()
+        deformation = self.deformation or (known_deformation(certified.deformation) if is_known else None)
         if deformation is None:
             raise WarpcertError(f"say where {certified.deformation} is defined, with --deformation package.module:name")
         if not geometries_agree(deformation.behaviour(), certified.geometry):
