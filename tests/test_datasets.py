@@ -68,7 +68,7 @@ def test_modelnet_meshes_with_fused_headers_are_sampled_once(monkeypatch):
     first = wc.load_dataset("set", points=32)
     assert (first.labels, first.classes) == ([0, 1], ("bed", "desk")) and not first.points[..., 1].any()
     reads, read_scan = [], loading.read_scan
-    monkeypatch.setattr(loading, "read_scan", lambda path, columns: reads.append(path.name) or read_scan(path))
+    monkeypatch.setattr(loading, "read_scan", lambda path, **_: reads.append(path.name) or read_scan(path))
     again = wc.load_dataset("set", points=32)
     assert (
         not reads

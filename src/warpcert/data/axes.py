@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from warpcert.errors import look_up
+from warpcert.features import NORMALS, Features, columns_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,16 +28,18 @@ def checked_axis(up: str) -> str:
     return up.lower()
 
 
-def to_z_up(points: Points, up: str) -> Points:
+def to_z_up(points: Points, up: str, features: Features = ()) -> Points:
+    """Normals turn with the coordinates."""
     order, negated = _TURNS[up]
     if negated is None:
         return points
     turned = 1 * points  # A list of columns would be a constant, which an exported loop cannot hold.
-    for axis, source in enumerate(order):
-        turned[..., axis] = -points[..., source] if axis == negated else points[..., source]
+    for start in [0, columns_of(features)[NORMALS].start] if NORMALS in features else [0]:
+        for axis, source in enumerate(order):
+            turned[..., start + axis] = points[..., start + source] * (-1 if axis == negated else 1)
     return turned
 
 
-def from_z_up(points: Points, up: str) -> Points:
+def from_z_up(points: Points, up: str, features: Features = ()) -> Points:
     inverse = {"y": "-y", "-y": "y", "x": "-x", "-x": "x"}
-    return to_z_up(points, inverse.get(up, up))
+    return to_z_up(points, inverse.get(up, up), features)

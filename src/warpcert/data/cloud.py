@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from warpcert import ops
+from warpcert.data.attributes import Attributes, standardised
 from warpcert.data.axes import checked_axis, from_z_up, to_z_up
 from warpcert.data.frame import MAX_POINTS, Frame, RowOrder
 from warpcert.errors import WarpcertError, first_line, look_up, require_between
+from warpcert.features import NORMALS, Features, check_same, described, width_of
 
 DEFAULT_POINTS = 1024
 #: Larger scans are thinned to this many points, at random, before farthest-point sampling.
@@ -30,11 +32,41 @@ class Contents(NamedTuple):
     foreground: np.ndarray | None = None
     #: The format's up axis, or z where it has none.
     up: str = "z"
+    #: The features that were asked for, at each vertex. A mesh's normals are its triangles', and are not here.
+    attributes: Attributes = {}
+
+    def with_features(self, features: Features) -> "Contents":
+        """With just these attributes, each in its usual range."""
+        wanted = [feature for feature in features if feature != NORMALS or self.faces is None]
+        if missing := [feature for feature in wanted if feature not in self.attributes]:
+            raise WarpcertError(f"it has no {' or '.join(missing)} that warpcert reads")
+        return self._replace(attributes={name: standardised(name, self.attributes[name]) for name in wanted})
+
+    def features_at(self, features: Features, chosen: np.ndarray, weights: np.ndarray | None, up: str) -> np.ndarray:
+        """The columns after x, y and z for some rows, or for points on triangles. Normals are turned z up."""
+        columns = [np.empty((len(chosen), 0), np.float32)]
+        for feature in features:
+            if feature not in self.attributes:
+                values = _triangle_normals(self.vertices[chosen])
+            elif weights is None:
+                values = self.attributes[feature][chosen]
+            else:
+                values = (self.attributes[feature][chosen] * weights[..., None]).sum(1)
+            values = values.astype(np.float32)
+            columns.append(to_z_up(values, up) if feature == NORMALS else values)
+        return np.hstack(columns)
+
+
+def _triangle_normals(corners: np.ndarray) -> np.ndarray:
+    edges = corners[:, 1:].astype(np.float64) - corners[:, :1]
+    edges /= unit_of(edges)
+    normals = np.cross(edges[:, 0], edges[:, 1])
+    return normals / np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-300)
 
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
-    #: (points, 3), float32, z up.
+    #: (points, 3), float32, z up. The frame's features, if it has any, are further columns.
     points: Tensor
     frame: Frame
     name: str = ""
@@ -42,27 +74,32 @@ class Cloud:
     whole: np.ndarray | None = None
 
     @classmethod
-    def in_frame(cls, vertices: np.ndarray, frame: Frame, name: str) -> "Cloud":
-        return cls(checked_points(frame.apply(vertices)), frame, name)
+    def in_frame(cls, contents: Contents, frame: Frame, name: str) -> "Cloud":
+        coordinates = frame.apply(contents.vertices)
+        if frame.weights is None and contents.faces is not None and NORMALS in frame.features:
+            raise WarpcertError("it is a mesh, and the certified normals were those of a cloud")
+        features = contents.features_at(frame.features, frame.chosen, frame.weights, frame.up)
+        return cls(checked_points(np.hstack([coordinates, features]), frame.features), frame, name)
 
     def normalized(self, normalization: str) -> "Cloud":
         """Centre and scale the cloud anew, and record that in its frame."""
-        centre, scale = centre_and_scale(self.points.double().numpy(), normalization)
+        centre, scale = centre_and_scale(self.points[:, :3].double().numpy(), normalization)
         frame = self.frame
         moved = tuple((frame.centre + frame.scale * from_z_up(centre, frame.up)).tolist())
-        points = ((self.points.double() - torch.from_numpy(centre)) / scale).float()
+        points = self.points.clone()
+        points[:, :3] = (points[:, :3].double() - torch.from_numpy(centre)) / scale
         if self.whole is None:
             frame = replace(frame, centre=moved, scale=frame.scale * scale)
         return replace(self, points=points, frame=frame)
 
 
-def checked_points(points: Any) -> Tensor:
+def checked_points(points: Any, features: Features = ()) -> Tensor:
     try:
         points = points if isinstance(points, Tensor) else torch.from_numpy(np.array(points, dtype=np.float32))
     except (TypeError, ValueError) as error:
         raise WarpcertError(f"a cloud is a Cloud, or an array of shape (points, 3): {first_line(error)}") from error
-    if points.ndim != 2 or points.shape[1] != 3:
-        raise WarpcertError(f"a cloud has shape (points, 3), not {tuple(points.shape)}")
+    if points.ndim != 2 or points.shape[1] != width_of(features):
+        raise WarpcertError(f"a cloud has shape {described(features)}, not {tuple(points.shape)}")
     if not len(points):
         raise WarpcertError("the cloud is empty")
     points = points.detach().to("cpu", torch.float32)
@@ -71,14 +108,16 @@ def checked_points(points: Any) -> Tensor:
     return points
 
 
-def as_cloud(cloud: Any) -> Cloud:
+def as_cloud(cloud: Any, features: Features = ()) -> Cloud:
     """A bare array is taken as it is: nothing is chosen, centred or scaled."""
-    points = checked_points(cloud.points if isinstance(cloud, Cloud) else cloud)
+    if isinstance(cloud, Cloud):
+        check_same(cloud.frame.features, features)
+    points = checked_points(cloud.points if isinstance(cloud, Cloud) else cloud, features)
     if len(points) > MAX_POINTS:
         raise WarpcertError(f"a model takes at most {MAX_POINTS:,} points, not {len(points):,}; load with points=")
     if isinstance(cloud, Cloud):
         return cloud
-    return Cloud(points, Frame((0.0, 0.0, 0.0), 1.0, "z", len(points), np.arange(len(points))))
+    return Cloud(points, Frame((0.0, 0.0, 0.0), 1.0, "z", len(points), np.arange(len(points)), features=features))
 
 
 def fit_cloud(
@@ -89,6 +128,7 @@ def fit_cloud(
     normalization: str,
     seed: int = 0,
     in_order: bool = False,
+    features: Features = (),
 ) -> Cloud:
     """Choose the points and fit the frame. `in_order` says that the scan's first rows are already a good sample."""
     vertices, up = contents.vertices, checked_axis(up or contents.up)
@@ -104,20 +144,22 @@ def fit_cloud(
         if len(rows) > _THINNED:
             rows = np.sort(np.random.default_rng(seed).choice(rows, _THINNED, replace=False))
         chosen = rows[_spread_out(vertices[rows], points, up)]
-    frame = Frame((0.0, 0.0, 0.0), 1.0, up, len(vertices), chosen, weights, dropped)
+    frame = Frame((0.0, 0.0, 0.0), 1.0, up, len(vertices), chosen, weights, dropped, features=features)
     picked = frame.pick(vertices)
     if (picked == picked[0]).all():
         raise WarpcertError("all its points are the same point")
     centre, scale = centre_and_scale(picked, normalization)
     frame = replace(frame, centre=tuple(centre.tolist()), scale=scale)
-    cloud = Cloud.in_frame(vertices, frame, name)
-    return replace(cloud, frame=replace(frame, order=RowOrder.of(cloud.points.numpy())))
+    cloud = Cloud.in_frame(contents, frame, name)
+    return replace(cloud, frame=replace(frame, order=RowOrder.of(cloud.points.numpy()[:, :3])))
 
 
 def usable_rows(contents: Contents) -> tuple[np.ndarray, int]:
     """The object's finite rows, and how many rows are not finite."""
     vertices = contents.vertices
     finite = np.isfinite(vertices[:, 0]) & np.isfinite(vertices[:, 1]) & np.isfinite(vertices[:, 2])
+    for values in contents.attributes.values():
+        finite &= np.isfinite(values).all(1)
     rows = np.flatnonzero(finite if contents.foreground is None else finite & contents.foreground)
     if not len(rows):
         raise WarpcertError("it has no finite points" if len(vertices) else "it has no points")

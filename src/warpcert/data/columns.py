@@ -41,12 +41,13 @@ def checked_columns(given: GivenColumns) -> Columns:
     return columns
 
 
-def chosen_columns(columns: Sequence[str], names: Sequence[str], width: int) -> list[int]:
-    """Where the user's columns are, counted from 0."""
-    if len(columns) != 3:
-        raise WarpcertError(f"--columns takes three columns here, for x, y and z, not {len(columns)}")
+def chosen_columns(columns: Sequence[str], names: Sequence[str], width: int, count: int = 3) -> list[int]:
+    """Where the user's columns are, counted from 0. With features, there may be `count` of them."""
+    if len(columns) not in (3, count):
+        with_features = f", or {count} with the features" if count > 3 else ""
+        raise WarpcertError(f"--columns takes three columns here, for x, y and z{with_features}, not {len(columns)}")
     chosen = [_position(column, names, width) for column in columns]
-    if len(set(chosen)) < 3:
+    if len(set(chosen)) < len(chosen):
         raise WarpcertError(f"--columns {','.join(columns)} takes one column twice")
     return chosen
 
@@ -59,7 +60,7 @@ def _position(column: str, names: Sequence[str], width: int) -> int:
     if not names:
         raise WarpcertError(f"it has no header that names each column, so --columns needs positions, not {column!r}")
     exact = [position for position, name in enumerate(names) if name == column]
-    matches = exact or [position for position, name in enumerate(names) if _words(name) == _words(column)]
+    matches = exact or [position for position, name in enumerate(names) if words(name) == words(column)]
     if len(matches) != 1:
         raise WarpcertError(f"--columns asks for {column!r}, which is not exactly one of its columns: {listed(names)}")
     return matches[0]
@@ -86,15 +87,15 @@ def without_units(text: str) -> str:
     return re.sub(r" *(\(.*?\)|\[.*?\])", "", text)
 
 
-def _words(name: str) -> str:
+def words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", without_units(name).casefold()))
 
 
 def _bare(name: str) -> str:
     """`Position X (m)` is `x`."""
-    words = _words(name)
-    match = _DECORATED.fullmatch(words)
-    return _PARAVIEW.get(words, match[1] if match else words)
+    plain = words(name)
+    match = _DECORATED.fullmatch(plain)
+    return _PARAVIEW.get(plain, match[1] if match else plain)
 
 
 def listed(cells: Sequence[object]) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from warpcert.data.classes import positions
 from warpcert.data.cloud import Cloud
 from warpcert.data.scan import as_scan
+from warpcert.features import Features
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,10 @@ class Dataset:
         return len(self.clouds[0].points)
 
     @property
+    def features(self) -> Features:
+        return self.clouds[0].frame.features
+
+    @property
     def points(self) -> Tensor:
         return torch.stack([cloud.points for cloud in self.clouds])
 
@@ -61,7 +66,7 @@ class Dataset:
 
     def as_scans(self, points: int, normalization: str, complete: bool = True) -> "Dataset":
         """With each object as a whole scan, beside a sample of `points`. See `as_scan` for `complete`."""
-        clouds = [as_scan(cloud, complete).as_cloud(points, normalization) for cloud in self.clouds]
+        clouds = [as_scan(cloud, complete, self.features).as_cloud(points, normalization) for cloud in self.clouds]
         return replace(self, clouds=clouds, normalization=normalization)
 
     def subset(self, chosen: Iterable[int]) -> "Dataset":

@@ -7,6 +7,7 @@ import numpy as np
 
 from warpcert.data.axes import checked_axis, to_z_up
 from warpcert.errors import WarpcertError, first_line
+from warpcert.features import Features, checked_features
 
 MAX_POINTS = 100_000
 _PAIRS = 32
@@ -77,6 +78,8 @@ class Frame:
     order: RowOrder | None = None
     #: Set for a whole scan, whose draws choose their own rows.
     scan: ScanFacts | None = None
+    #: What each point carries beside x, y and z.
+    features: Features = ()
 
     def pick(self, vertices: np.ndarray) -> np.ndarray:
         if self.scan:
@@ -124,6 +127,7 @@ class Frame:
                 int(fields["dropped"]),
                 RowOrder(tuple(map(int, order[0])), float(order[1])) if order else None,
                 ScanFacts(*fields["scan"]) if fields.get("scan") else None,
+                checked_features(fields.get("features")),
             )
             if not (frame.scale > 0 and 0 <= frame.chosen.min() <= frame.chosen.max() < frame.source_points):
                 raise ValueError("its scale or its chosen points are out of range")

@@ -3,16 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from warpcert.data.attributes import Attributes, end_to_end, from_arrays
 from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN, read_lines
+from warpcert.data.cloud import Contents
 from warpcert.data.columns import Columns
 from warpcert.data.download import DOWNLOADS, fetch, unpack
 from warpcert.data.formats.arrays import ARRAY_SUFFIXES, find_array, open_arrays, points_array
 from warpcert.errors import WarpcertError, blame, look_up
+from warpcert.features import Features
 
 SPLITS = ("train", "test", "val")
 #: Files that come with clouds and are not clouds. Any other file in a dataset's folder must be readable.
@@ -34,7 +38,8 @@ _SCANOBJECTNN_FILES = {
 class Entry(NamedTuple):
     name: str
     label: int | None
-    content: Path | np.ndarray
+    #: An array becomes its `Contents` once the columns are chosen.
+    content: Path | np.ndarray | Contents
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Source:
     in_order: bool | None = False
     with_background: bool = False
     columns: Columns = None
+    features: Features = ()
+    #: Reads the features that have arrays of their own, each (objects, points, width).
+    beside: Callable[[Features], Attributes] = lambda features: {}
 
 
 def open_source(location: str | Path, split: str, variant: str | None) -> Source:
@@ -121,15 +129,23 @@ def _array_files(paths: Sequence[Path]) -> Source:
     classes = source.classes or classes
     if not classes and listed.is_file():
         classes = read_lines(listed)
-    source = replace(source, classes=classes)
+    beside = partial(_arrays_beside, paths)
+    source = replace(source, classes=classes, beside=beside)
     if paths[0].name.startswith("ply_data_"):
         known = MODELNET10 if "modelnet10" in paths[0].parent.name.lower() else MODELNET40
-        return Source(
-            "ModelNet, HDF5 shards", source.entries, source.classes or known, "y", normalized=True, in_order=True
-        )
+        layout, classes = "ModelNet, HDF5 shards", source.classes or known
+        return Source(layout, source.entries, classes, "y", normalized=True, in_order=True, beside=beside)
     if "_objectdataset" in paths[0].name:
         return Source("ScanObjectNN, HDF5", source.entries, SCANOBJECTNN, "y", in_order=True)
     return source
+
+
+def _arrays_beside(paths: Sequence[Path], features: Features) -> Attributes:
+    found = []
+    for path in paths:
+        with blame(path), open_arrays(path) as arrays:
+            found.append(from_arrays(arrays, features, points_array(arrays).shape[:-1]))
+    return end_to_end(found)
 
 
 def _modelnet_shards(folder: Path, split: str, variant: str | None) -> Source | None:

@@ -3,25 +3,29 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from warpcert.data.attributes import from_arrays
 from warpcert.data.axes import checked_axis
 from warpcert.data.cache import cached_sample
 from warpcert.data.cloud import DEFAULT_POINTS, Cloud, Contents, fit_cloud, unit_of
 from warpcert.data.columns import Columns, GivenColumns, checked_columns
 from warpcert.data.dataset import Dataset
 from warpcert.data.files import read_scan
-from warpcert.data.formats.arrays import coordinates, to_numpy
+from warpcert.data.formats.arrays import array_contents, to_numpy
 from warpcert.data.frame import MAX_POINTS, Frame
 from warpcert.data.layouts import Entry, Source, array_source, open_source
 from warpcert.data.scan import Scan
 from warpcert.errors import WarpcertError, blame, require_between, whole_number
+from warpcert.features import Features, GivenFeatures, check_same, checked_features
 from warpcert.progress import Progress
 
 _MAX_DATASET_POINTS = 500_000_000
@@ -36,6 +40,7 @@ def load_cloud(
     normalize: bool = True,
     seed: int = 0,
     frame: Frame | None = None,
+    features: GivenFeatures = None,
 ) -> Cloud:
     """Read one cloud or mesh.
 
@@ -48,19 +53,23 @@ def load_cloud(
         normalize: Whether to centre the points and scale them to the unit sphere.
         seed: Seeds the sampling of a mesh, and the thinning of a very large cloud.
         frame: A certificate's frame. Nothing is then fitted: the same rows are taken, moved and scaled as they were.
+        features: What each point also carries, as further columns: any of normals, colours and intensity.
     """
-    content = Path(path) if _is_path(path) else path
-    name = content.name if isinstance(content, Path) else ""
-    chosen = checked_columns(columns)
-    with blame(content if isinstance(content, Path) else "the array"):
-        scan = _scan(content, chosen)
+    wanted = frame.features if frame else checked_features(features)
+    with _opened(path, checked_columns(columns), wanted) as (contents, name):
         if frame is not None:
-            return Cloud.in_frame(scan.vertices, frame, name)
-        return fit_cloud(scan, name, points, up, "sphere" if normalize else "none", seed)
+            return Cloud.in_frame(contents, frame, name)
+        return fit_cloud(contents, name, points, up, "sphere" if normalize else "none", seed, features=wanted)
 
 
 def load_scan(
-    path: Any, *, up: str | None = None, columns: GivenColumns = None, seed: int = 0, frame: Frame | None = None
+    path: Any,
+    *,
+    up: str | None = None,
+    columns: GivenColumns = None,
+    seed: int = 0,
+    frame: Frame | None = None,
+    features: GivenFeatures = None,
 ) -> Scan:
     """Read every finite point of one object, z up and in its own units. Nothing is thinned, centred or scaled.
 
@@ -70,11 +79,11 @@ def load_scan(
         columns: Which columns are x, y and z, as in `load_cloud`.
         seed: Seeds the sampling of a mesh.
         frame: A certificate's frame. Twisting and tapering need it: they keep its axis and its unit of height.
+        features: As in `load_cloud`.
     """
-    content = Path(path) if _is_path(path) else path
-    name, chosen = content.name if isinstance(content, Path) else "", checked_columns(columns)
-    with blame(content if isinstance(content, Path) else "the array"):
-        return Scan.of(_scan(content, chosen), name, up, seed, frame)
+    wanted = frame.features if frame else checked_features(features)
+    with _opened(path, checked_columns(columns), wanted) as (contents, name):
+        return Scan.of(contents, name, up, seed, frame, wanted)
 
 
 def load_dataset(
@@ -90,6 +99,7 @@ def load_dataset(
     variant: str | None = None,
     seed: int = 0,
     whole_scan: bool = False,
+    features: GivenFeatures = None,
 ) -> Dataset:
     """Read a dataset whole, so that a bad file shows before any long work.
 
@@ -106,9 +116,10 @@ def load_dataset(
         variant: Which of a dataset's versions to read, such as modelnet10 or obj_bg.
         seed: Seeds the stratified sample, the sampling of meshes, and the thinning of very large clouds.
         whole_scan: Keep every finite point of each object too, as a whole-scan smoothing needs.
+        features: As in `load_cloud`.
     """
     seed = whole_number("seed", seed, 0, 2**63)
-    parts = _sources(source, split, variant, columns)
+    parts = _sources(source, split, variant, columns, checked_features(features))
     everything = [(part, entry) for part in parts for entry in part.entries]
     if not everything:
         raise WarpcertError(f"{_name(source)} has no clouds")
@@ -129,7 +140,7 @@ def load_dataset(
             part, entry = everything[index]
             with blame(entry.content if isinstance(entry.content, Path) else f"{_name(source)}, object {entry.name}"):
                 if whole_scan:
-                    scan = Scan.of(_contents(entry, part), entry.name, up or part.up, seed)
+                    scan = Scan.of(_contents(entry, part), entry.name, up or part.up, seed, features=part.features)
                     clouds.append(scan.as_cloud(points, normalization, seed))
                     held += len(scan.points)
                 else:
@@ -140,10 +151,14 @@ def load_dataset(
     return Dataset(clouds, chosen_labels, indices, classes, normalization, _name(source), parts[0].layout)
 
 
-def _scan(content: Any, columns: Columns) -> Contents:
-    if isinstance(content, Path):
-        return read_scan(content, columns=columns)
-    return Contents(coordinates(content, columns))
+@contextmanager
+def _opened(source: Any, columns: Columns, features: Features) -> Iterator[tuple[Contents, str]]:
+    """One object's contents and its name. Any error that follows names the object too."""
+    with blame(Path(source) if _is_path(source) else "the array"):
+        if _is_path(source):
+            yield read_scan(Path(source), columns=columns, features=features), Path(source).name
+        else:
+            yield array_contents(source, columns, features).with_features(features), ""
 
 
 def _check_labels(labels: Sequence[int], classes: int, name: str) -> None:
@@ -165,7 +180,7 @@ def _name(source: Any) -> str:
     return "data"
 
 
-def _sources(source: Any, split: str, variant: str | None, columns: GivenColumns) -> list[Source]:
+def _sources(source: Any, split: str, variant: str | None, columns: GivenColumns, features: Features) -> list[Source]:
     chosen = checked_columns(columns)
     if _is_path(source):
         parts = [open_source(source, split.lower(), variant)]
@@ -175,16 +190,18 @@ def _sources(source: Any, split: str, variant: str | None, columns: GivenColumns
         with blame("the dataset"):
             parts = [_memory_source(source)]
     with blame(_name(source)):
-        return [_with_columns(part, chosen or part.columns) for part in parts]
+        return [_with_columns(part, chosen or part.columns, features) for part in parts]
 
 
-def _with_columns(source: Source, columns: Columns) -> Source:
-    """Arrays are cut down to x, y and z now, and files when they are read."""
-    entries = [
-        entry if isinstance(entry.content, Path) else entry._replace(content=coordinates(entry.content, columns))
-        for entry in source.entries
-    ]
-    return replace(source, entries=entries, columns=columns)
+def _with_columns(source: Source, columns: Columns, features: Features) -> Source:
+    """Arrays are taken apart now, and files when they are read."""
+    entries, beside = list(source.entries), source.beside(features) if features else {}
+    for position, entry in enumerate(entries):
+        if not isinstance(entry.content, Path):
+            own = {feature: values[position] for feature, values in beside.items()}
+            contents = array_contents(entry.content, columns, features, own).with_features(features)
+            entries[position] = entry._replace(content=contents)
+    return replace(source, entries=entries, columns=columns, features=features)
 
 
 def _memory_source(source: Any) -> Source:
@@ -193,11 +210,21 @@ def _memory_source(source: Any) -> Source:
     iterable = isinstance(source, torch.utils.data.IterableDataset)
     items = list(source) if iterable else [source[position] for position in range(len(source))]
     if items and hasattr(items[0], "pos"):  # PyTorch Geometric's Data
-        items = [(item.pos, item.y) for item in items]
+        part = _memory_source([(item.pos, item.y) for item in items])
+        return replace(_with_classes(part, source), beside=partial(_geometric_features, items))
     if not items or np.ndim(items[0][0]) < 2:
         return array_source([to_numpy(item) for item in items])
     labels = [to_numpy(item[-1]).item() for item in items]
     part = array_source([to_numpy(item[0]) for item in items], None if labels[0] is None else labels)
+    return _with_classes(part, source)
+
+
+def _geometric_features(items: Sequence[Any], features: Features) -> dict[str, Any]:
+    found = [from_arrays(dict(item), features, (len(item.pos),)) for item in items]
+    return {feature: [own[feature] for own in found] for feature in features if all(feature in own for own in found)}
+
+
+def _with_classes(part: Source, source: Any) -> Source:
     names = getattr(source, "classes", None)
     return replace(part, classes=tuple(map(str, names))) if isinstance(names, list | tuple) else part
 
@@ -218,16 +245,16 @@ def choose_objects(labels: Sequence[int | None], limit: int | None, stratified: 
 
 def _natural_size(source: Source, first: Entry, objects: int) -> int:
     """Arrays, and a small cloud on its own, keep their size."""
-    if isinstance(first.content, np.ndarray):
-        return max(1, len(first.content))
-    if objects == 1 and (scan := read_scan(first.content, columns=source.columns)).faces is None:
+    if isinstance(first.content, Contents):
+        return max(1, len(first.content.vertices))
+    if objects == 1 and (scan := _contents(first, source)).faces is None:
         return max(1, min(len(scan.vertices), DEFAULT_POINTS))
     return DEFAULT_POINTS
 
 
 def _settled(source: Source, points: int, up: str | None, normalize: bool) -> Source:
     """Decide what the layout leaves open from its first clouds, whichever of them are then loaded."""
-    sample = [entry.content for entry in source.entries[:16] if isinstance(entry.content, np.ndarray)]
+    sample = [entry.content.vertices for entry in source.entries[:16] if isinstance(entry.content, Contents)]
     sample = [cloud.astype(np.float64) for cloud in sample if len(cloud) and np.isfinite(cloud).all()]
     normalized, in_order = source.normalized, source.in_order
     if normalized is None:
@@ -258,24 +285,23 @@ def _is_spread_out(cloud: np.ndarray, count: int) -> bool:
 
 
 def _contents(entry: Entry, source: Source) -> Contents:
-    if isinstance(entry.content, np.ndarray):
-        return Contents(entry.content)
-    contents = read_scan(entry.content, columns=source.columns)
+    if isinstance(entry.content, Contents):
+        return entry.content
+    assert isinstance(entry.content, Path)
+    contents = read_scan(entry.content, columns=source.columns, features=source.features)
     return contents._replace(foreground=None) if source.with_background else contents
 
 
 def _load(entry: Entry, source: Source, points: int, seed: int, cached: bool) -> Cloud:
-    settings = (points, source.up, source.normalization, seed, bool(source.in_order))
-    if isinstance(entry.content, np.ndarray):
-        if not np.isfinite(entry.content).all():
-            raise WarpcertError("the cloud has NaN or infinite coordinates")
-        return fit_cloud(Contents(entry.content), entry.name, *settings)
+    settings = (points, source.up, source.normalization, seed, bool(source.in_order), source.features)
+    if isinstance(entry.content, Contents) and not np.isfinite(entry.content.vertices).all():
+        raise WarpcertError("the cloud has NaN or infinite coordinates")
     file = entry.content
 
     def sample() -> Cloud:
         return fit_cloud(_contents(entry, source), entry.name, *settings)
 
-    if cached and file.is_file():
+    if cached and isinstance(file, Path) and file.is_file():
         return cached_sample(file, entry.name, (settings, source.with_background, source.columns), sample)
     return sample()
 
@@ -290,9 +316,10 @@ def load_in_frames(
     columns: GivenColumns = None,
     up: str | None = None,
     seed: int = 0,
+    features: Features = (),
 ) -> Dataset:
     """Read objects into the frames of their certificates, found by name. Nothing is fitted."""
-    parts = _sources(source, split, variant, columns)
+    parts = _sources(source, split, variant, columns, features)
     everything = [(part, entry) for part in parts for entry in part.entries][:limit]
     if not everything:
         raise WarpcertError(f"{_name(source)} has no clouds")
@@ -301,9 +328,10 @@ def load_in_frames(
         frame, name = frame_for(entry.name), entry.name
         with blame(entry.content if isinstance(entry.content, Path) else name):
             contents = _contents(entry, part)
+            check_same(frame.features, features)
             if frame.scan:
-                clouds.append(Scan.of(contents, name, up, seed, frame).as_cloud(1, "sphere"))
+                clouds.append(Scan.of(contents, name, up, seed, frame, features).as_cloud(1, "sphere"))
             else:
-                clouds.append(Cloud.in_frame(contents.vertices, frame, name))
+                clouds.append(Cloud.in_frame(contents, frame, name))
     labels = [entry.label for _, entry in everything]
     return Dataset(clouds, labels, range(len(clouds)), parts[0].classes, name=_name(source))

@@ -13,6 +13,7 @@ from warpcert.data.cloud import Cloud, Contents, centre_and_scale, checked_point
 from warpcert.data.formats.arrays import to_numpy
 from warpcert.data.frame import Frame, ScanFacts
 from warpcert.errors import WarpcertError
+from warpcert.features import Features, check_same, columns_of, described, width_of
 
 #: A mesh is sampled once into this many points.
 MESH_POINTS = 16_384
@@ -22,20 +23,29 @@ _AS_IT_IS = Frame((0.0, 0.0, 0.0), 1.0, "z", 1, np.arange(1))
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    #: (n, 3), z up, in float64 unless it came as float32.
+    #: (n, 3), z up, in float64 unless it came as float32. The frame's features are further columns.
     points: Tensor
     #: Only twisting and tapering use its centre and scale, for their axis and their unit of height.
     frame: Frame
     name: str = ""
 
     @classmethod
-    def of(cls, contents: Contents, name: str, up: str | None, seed: int = 0, frame: Frame | None = None) -> "Scan":
+    def of(
+        cls,
+        contents: Contents,
+        name: str,
+        up: str | None,
+        seed: int = 0,
+        frame: Frame | None = None,
+        features: Features = (),
+    ) -> "Scan":
         """With a certificate's `frame`, its centre, scale and up axis are kept. Otherwise they are fitted."""
         up = checked_axis(up or (frame.up if frame else contents.up))
         vertices, (rows, dropped) = contents.vertices, usable_rows(contents)
+        weights = None
         if contents.faces is not None:
-            corners, weights = surface_points(vertices, contents.faces, MESH_POINTS, seed)
-            vertices = (vertices[corners] * weights[..., None]).sum(1)
+            rows, weights = surface_points(vertices, contents.faces, MESH_POINTS, seed)
+            vertices = (vertices[rows] * weights[..., None]).sum(1)
         elif len(rows) < len(vertices):
             vertices = vertices[rows]
         points = to_z_up(np.array(vertices, np.float32 if vertices.dtype == np.float32 else np.float64), up)
@@ -49,15 +59,19 @@ class Scan:
             chosen=np.arange(1),
             dropped=dropped,
             scan=ScanFacts(len(points), float(np.abs(ends).max()), float(np.abs(ends - centre[2]).max() / scale)),
+            features=features,
         )
+        if features:
+            points = np.hstack([points, contents.features_at(features, rows, weights, up)])
         return cls(torch.from_numpy(np.ascontiguousarray(points)), frame, name)
 
     def as_cloud(self, points: int, normalization: str, seed: int = 0) -> Cloud:
         """With one seeded sample beside it, as the network would get that without noise."""
         whole = self.points.numpy()
         sample = whole[np.random.default_rng(seed).integers(len(whole), size=points)].astype(np.float64)
-        centre, scale = centre_and_scale(sample, normalization)
-        return Cloud(checked_points((sample - centre) / (scale or 1)), self.frame, self.name, whole)
+        centre, scale = centre_and_scale(sample[:, :3], normalization)
+        sample[:, :3] = (sample[:, :3] - centre) / (scale or 1)
+        return Cloud(checked_points(sample, self.frame.features), self.frame, self.name, whole)
 
 
 def _fitted(points: np.ndarray) -> tuple[np.ndarray, float]:
@@ -69,33 +83,41 @@ def _fitted(points: np.ndarray) -> tuple[np.ndarray, float]:
     return centre, unit * farthest**0.5 or 1.0
 
 
-def as_scan(given: Any, complete: bool = True) -> Scan:
+def as_scan(given: Any, complete: bool = True, features: Features = ()) -> Scan:
     """An array is taken as it is, with its own origin and unit as its frame.
 
     A `Cloud` goes back to its own units. It must have all its scan's points, unless `complete` is off.
     """
+    if not isinstance(given, Scan | Cloud):
+        array = to_numpy(given)
+        if array.ndim != 2 or array.shape[1] != width_of(features) or array.dtype.kind not in "fiu":
+            shape = described(features)
+            raise WarpcertError(f"a scan is a Scan from load_scan, or an array of shape {shape}, not {array.shape}")
+        return Scan.of(_split(array, features), "", "z", frame=_AS_IT_IS, features=features)
+    frame = given.frame
+    check_same(frame.features, features)
     if isinstance(given, Scan):
         return given
-    if not isinstance(given, Cloud):
-        array = to_numpy(given)
-        if array.ndim != 2 or array.shape[1] != 3 or array.dtype.kind not in "fiu":
-            raise WarpcertError(f"a scan is a Scan from load_scan, or an array of shape (points, 3), not {array.shape}")
-        return Scan.of(Contents(array), "", "z", frame=_AS_IT_IS)
-    frame = given.frame
     if given.whole is not None:
         return Scan(torch.from_numpy(given.whole), frame, given.name)
     if complete and (frame.weights is not None or len(given.points) != frame.source_points - frame.dropped):
         raise WarpcertError("this cloud is a sample, not a whole scan; use load_scan, or load_dataset with whole_scan")
-    own_units = from_z_up(given.points.double().numpy() * frame.scale, frame.up) + frame.centre
-    return Scan.of(Contents(own_units), given.name, frame.up)
+    rows = from_z_up(given.points.double().numpy(), frame.up, features)
+    rows[:, :3] = rows[:, :3] * frame.scale + frame.centre
+    return Scan.of(_split(rows, features), given.name, frame.up, features=features)
+
+
+def _split(rows: np.ndarray, features: Features) -> Contents:
+    return Contents(rows[:, :3], attributes={feature: rows[:, own] for feature, own in columns_of(features).items()})
 
 
 def take_rows(clouds: Sequence[Cloud], owners: np.ndarray, choices: np.ndarray, framed: bool) -> Tensor:
     """(draws, k, 3) in float64: from each draw's scan, the rows that its uniform `choices` fall on."""
-    taken = np.empty((*choices.shape, 3))
+    taken = np.empty((*choices.shape, width_of(clouds[0].frame.features)))
     for owner in np.unique(owners):
         own, whole, frame = owners == owner, clouds[owner].whole, clouds[owner].frame
         assert whole is not None
-        rows = whole.take((choices[own] * len(whole)).astype(np.int64), 0, mode="clip")
-        taken[own] = (rows - to_z_up(np.array(frame.centre), frame.up)) / frame.scale if framed else rows
+        taken[own] = whole.take((choices[own] * len(whole)).astype(np.int64), 0, mode="clip")
+        if framed:
+            taken[own, :, :3] = (taken[own, :, :3] - to_z_up(np.array(frame.centre), frame.up)) / frame.scale
     return torch.from_numpy(taken)

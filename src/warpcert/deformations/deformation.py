@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from warpcert.errors import WarpcertError
+from warpcert.features import Features, GivenFeatures, checked_features, described, width_of
 from warpcert.units import Unit, shared_unit
 
 if TYPE_CHECKING:
@@ -60,16 +61,19 @@ class Deformation:
         """How many parameters deform a cloud of this many points."""
         return sum(len(part.parameters) * (points if part.per_point else 1) for part in self.components)
 
-    def __call__(self, points: Any, parameters: Any) -> "Tensor":
+    def __call__(self, points: Any, parameters: Any, features: GivenFeatures = None) -> "Tensor":
         """Deform clouds. The leading axes broadcast, and gradients flow to both arguments.
 
         Args:
             points: (..., N, 3), as a tensor or an array.
             parameters: (..., size), with angles in radians.
+            features: What the columns after the third are. Normals turn with the surface, and the others stay.
         """
         import torch  # Not at the top: reading a run needs the declarations, and no PyTorch.
 
-        points = torch.as_tensor(points)
+        points, features = torch.as_tensor(points), checked_features(features)
+        if points.shape[-1] != width_of(features):
+            raise WarpcertError(f"a cloud has shape {described(features)}, not {tuple(points.shape[-2:])}")
         points = points if points.is_floating_point() else points.double()
         parameters = torch.atleast_1d(torch.as_tensor(parameters, dtype=points.dtype, device=points.device))
         size = self.size(points.shape[-2])
@@ -79,12 +83,20 @@ class Deformation:
             for part, own in zip(
                 self.parts, parameters.split([part.size(points.shape[-2]) for part in self.parts], -1)
             ):
-                points = part(points, own)
+                points = part(points, own, features)
             return points
+        if features:
+            return self.carry(points, features, lambda coordinates: self(coordinates, parameters))
         values = parameters.unflatten(-1, (-1, len(self.parameters))).unbind(-1)
         # Copies, since a user's function may change its arguments in place.
         arguments = [argument.clone() for argument in (*points.unbind(-1), *values)]
         return torch.stack(torch.broadcast_tensors(*self.geometry(*arguments)), -1)
+
+    def carry(self, clouds: "Tensor", features: Features, move: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        """Apply a motion of this kind, such as its noise, to clouds whose features must follow."""
+        from warpcert.deformations.normals import carried
+
+        return carried(clouds, features, move, affine=self.needs_no_frame, per_point=self.per_point)
 
     def behaviour(self) -> tuple[float, ...]:
         """Digests of what it does, near and far, so that a changed function is not taken for the old one."""

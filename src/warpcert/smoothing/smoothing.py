@@ -12,10 +12,11 @@ from torch import Tensor
 from warpcert.deformations import Deformation, is_built_in
 from warpcert.deformations.deformation import Alone
 from warpcert.errors import WarpcertError, look_up, whole_number
+from warpcert.features import NORMALS, Features
 from warpcert.smoothing.confidence import Bounds, bounds_from_votes
 from warpcert.smoothing.draws import Draws, GaussianLaw, Law, fresh_keys, point_noise
 from warpcert.smoothing.edits import NO_EDITS, Edits, with_edits
-from warpcert.smoothing.noises import NOISES, Noise, Normals
+from warpcert.smoothing.noises import NOISES, LogProfile, Noise, Normals
 from warpcert.smoothing.regions import Extent, Free, Region, region_of
 from warpcert.smoothing.whole_scan import WholeScan
 from warpcert.units import METRES, Numbers, number, pieces
@@ -54,10 +55,14 @@ class Smoothing:
     sigmas: tuple[float, ...]
     protocol: str = "default"
     whole_scan: WholeScan | None = None
+    #: The clouds' columns after x, y and z.
+    features: Features = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sigmas", self.per_part("σ", self.sigmas))
         _ = self.noises  # Refuses now what cannot be smoothed.
+        if NORMALS in self.features and any(isinstance(noise, LogProfile) for noise in self.noises):
+            raise WarpcertError("tapering's noise does not cover its effect on normals; use a model without them")
         if self.whole_scan:
             self._check_whole_scan()
 
@@ -121,13 +126,11 @@ class Smoothing:
     def with_sigma(self, sigma: Numbers) -> Self:
         return replace(self, sigmas=self.per_part("σ", sigma))
 
-    def fitted(self, points: int, normalization: str | None) -> Self:
-        """With a model's values for whatever its whole-scan sampler left open."""
+    def fitted(self, points: int, normalization: str | None, features: Features) -> Self:
+        """With a model's features, and its values for whatever the whole-scan sampler left open."""
         own = self.whole_scan
-        if not own:
-            return self
-        sampler = WholeScan(own.points or points, own.normalization or normalization or "sphere", own.units)
-        return replace(self, whole_scan=sampler)
+        sampler = own and WholeScan(own.points or points, own.normalization or normalization or "sphere", own.units)
+        return replace(self, whole_scan=sampler, features=features)
 
     def in_units(self, units: str | None) -> Self:
         """The same noise, for scans in other units."""
@@ -186,12 +189,14 @@ class Smoothing:
     def perturb(self, clouds: Tensor, values: Tensor, normals: Normals) -> Tensor:
         """For a whole scan, `clouds` are the rows that each draw took, in float64."""
         if self.normalises and not self.needs_frame:
-            clouds = clouds - clouds[..., :1, :]  # Far from the origin, the noise would round the detail away.
+            # Far from the origin, the noise would round the detail away.
+            clouds = _with_coordinates(clouds, clouds[..., :3] - clouds[..., :1, :3])
         for noise, own in zip(self.noises, values.split([len(noise.scales) for noise in self.noises], 1)):
-            clouds = noise.perturb(clouds, own, normals)
+            move = partial(noise.perturb, values=own, normals=normals)
+            clouds = noise.deformation.carry(clouds, self.features, move)
         if not self.whole_scan:
             return clouds
-        return normalised(clouds, self.whole_scan.normalization or "sphere").float()
+        return _with_coordinates(clouds, normalised(clouds[..., :3], self.whole_scan.normalization or "sphere")).float()
 
     def bounds(self, votes: int, rival_votes: int, samples: int, alpha: float) -> Bounds:
         return bounds_from_votes(votes, rival_votes, samples, alpha, self.protocol)
@@ -228,6 +233,10 @@ class Smoothing:
             texts = texts[len(own) :]
             sizes.append(noise.size(own[: count - self._undone(noise)]) if len(own) == count else abs(float(own[0])))
         return sizes
+
+
+def _with_coordinates(clouds: Tensor, coordinates: Tensor) -> Tensor:
+    return torch.cat([coordinates, clouds[..., 3:]], -1) if clouds.shape[-1] > 3 else coordinates
 
 
 def normalised(clouds: Tensor, normalization: str) -> Tensor:

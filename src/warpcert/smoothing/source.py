@@ -31,7 +31,7 @@ def check_proportion(smoothing: Smoothing, cloud: Cloud) -> None:
     """A σ meant for other units drowns a scan, or does nothing. The proof holds either way, so this only warns."""
     for noise, region in zip(smoothing.noises, smoothing.region_names):
         if noise.deformation.unit == "length" and region != Free.name and cloud.whole is not None:
-            some = cloud.whole[:: len(cloud.whole) // 256 + 1].astype(np.float64)
+            some = cloud.whole[:: len(cloud.whole) // 256 + 1, :3].astype(np.float64)
             size = float(np.median(np.abs(some - np.median(some, 0)).max(1)))
             if not size / 2000 < noise.sigma < size:
                 log.warning(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from warpcert.data.attributes import Attributes, attribute_columns, from_arrays
 from warpcert.data.cloud import Contents
 from warpcert.data.columns import (
     MAX_COLUMNS,
@@ -21,6 +22,7 @@ from warpcert.data.columns import (
 )
 from warpcert.data.limits import MAX_BYTES, check_claim, check_file
 from warpcert.errors import WarpcertError
+from warpcert.features import Features, width_of
 
 ARRAY_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy")
 _POINT_KEYS = ("data", "points", "clouds", "xyz", "pos", "vertices", "x", "arr_0")
@@ -40,12 +42,31 @@ def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def coordinates(array: Any, columns: Columns = None) -> np.ndarray:
-    """The x, y and z of one cloud, with a point to a row."""
-    array = to_numpy(array)
+def array_contents(array: Any, columns: Columns, features: Features = (), beside: Attributes | None = None) -> Contents:
+    """One cloud, with a point to a row. Its features are among its columns, unless they are `beside` it."""
+    array, beside = to_numpy(array), beside or {}
+    inside = tuple(feature for feature in features if feature not in beside)
     if names := array.dtype.names:
-        chosen = named_columns(names) if columns is None else chosen_columns(columns, names, len(names))
-        array, columns = np.stack([array[names[column]].ravel() for column in chosen], 1), None
+        count = width_of(inside)
+        chosen = named_columns(names) if columns is None else chosen_columns(columns, names, len(names), count)[:3]
+        found = attribute_columns(names, len(names), columns, inside)
+        points, *values = (np.stack([array[names[at]].ravel() for at in own], 1) for own in (chosen, *found.values()))
+        return Contents(_rows(points), attributes={**beside, **dict(zip(found, values))})
+    rows = _rows(array)
+    width = rows.shape[1]
+    attributes = {
+        **beside,
+        **{name: rows[:, own] for name, own in attribute_columns((), width, columns, inside).items()},
+    }
+    if columns is not None and columns != XYZ:
+        return Contents(rows[:, chosen_columns(columns, (), width, width_of(inside))[:3]], attributes=attributes)
+    if width > 3 and len(rows):
+        has_attributes = bool(inside) or are_normals_or_colours(rows[:256, 3:6])
+        check_unnamed(rows[:, :3], rows[0].tolist(), width, has_attributes)
+    return Contents(rows[:, :3], attributes=attributes)
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "fiu":
         raise WarpcertError(f"it holds {array.dtype} values, not numbers")
     if array.ndim == 3 and len(array) == 1:
@@ -54,12 +75,7 @@ def coordinates(array: Any, columns: Columns = None) -> np.ndarray:
         array = array.T
     if array.ndim != 2 or array.shape[1] < 3:
         raise WarpcertError(f"a cloud has shape (points, 3), not {array.shape}")
-    width = array.shape[1]
-    if columns is not None and columns != XYZ:
-        return array[:, chosen_columns(columns, (), width)]
-    if width > 3 and len(array):
-        check_unnamed(array[:, :3], array[0].tolist(), width, are_normals_or_colours(array[:256, 3:6]))
-    return array[:, :3]
+    return array
 
 
 @contextmanager
@@ -113,6 +129,8 @@ def points_array(arrays: Mapping[str, Any]) -> Any:
     return points
 
 
-def read_array(path: Path, columns: Columns) -> Contents:
+def read_array(path: Path, columns: Columns, features: Features) -> Contents:
     with open_arrays(path) as arrays:
-        return Contents(np.array(coordinates(points_array(arrays), columns)))
+        points = points_array(arrays)
+        contents = array_contents(points, columns, features, from_arrays(arrays, features, points.shape[:-1]))
+        return contents._replace(vertices=np.array(contents.vertices))

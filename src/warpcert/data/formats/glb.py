@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from warpcert.data.attributes import Attributes, end_to_end
 from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import joined
 from warpcert.data.limits import check_claim
 from warpcert.errors import WarpcertError
+from warpcert.features import COLOURS, NORMALS, Features
 
 _SHAPING_EXTENSIONS = {
     "KHR_draco_mesh_compression",
@@ -23,7 +25,7 @@ _SHAPING_EXTENSIONS = {
 _TRIANGLE_FAN = 6
 
 
-def read_glb(path: Path) -> Contents:
+def read_glb(path: Path, features: Features) -> Contents:
     import trimesh
 
     content = path.read_bytes()
@@ -45,11 +47,21 @@ def read_glb(path: Path) -> Contents:
     if meshes and clouds:
         raise WarpcertError("it has both surfaces and loose points; export the object alone")
     check_claim(sum(len(geometry.vertices) for geometry, _ in parts))
-    return joined(_placed(*part) for part in meshes or clouds)._replace(up="y")
+    colours = end_to_end([_colours(geometry) for geometry, _ in meshes or clouds if COLOURS in features])
+    placed = (_placed(*part, outward=NORMALS in features) for part in meshes or clouds)
+    return joined(placed)._replace(up="y", attributes=colours)
 
 
-def _placed(geometry: Any, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _colours(geometry: Any) -> Attributes:
+    """Only those of vertices: no texture is opened."""
+    is_coloured = geometry.visual.kind == "vertex" and len(geometry.visual.vertex_colors) == len(geometry.vertices)
+    return {COLOURS: np.asarray(geometry.visual.vertex_colors)[:, :3]} if is_coloured else {}
+
+
+def _placed(geometry: Any, transform: np.ndarray, outward: bool) -> tuple[np.ndarray, np.ndarray]:
     faces = np.asarray(getattr(geometry, "faces", ()), np.int64).reshape(-1, 3)
+    if np.linalg.det(transform[:3, :3]) < 0 and outward:  # glTF: a mirroring node reverses the winding.
+        faces = faces[:, ::-1]
     return np.asarray(geometry.vertices) @ transform[:3, :3].T + transform[:3, 3], faces
 
 

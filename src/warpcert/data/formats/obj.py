@@ -1,4 +1,4 @@
-"""Wavefront OBJ. Only vertices and faces are read, so no material file is opened."""
+"""Wavefront OBJ. No material file is opened."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.errors import WarpcertError
+from warpcert.features import COLOURS, NORMALS, Features
 
 
 class _Faces(NamedTuple):
@@ -17,9 +18,10 @@ class _Faces(NamedTuple):
     vertices_before: list[int]
 
 
-def read_obj(path: Path) -> Contents:
+def read_obj(path: Path, features: Features) -> Contents:
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\\\n", " ")
     vertex_lines: list[str] = []
+    normal_lines: list[str] = []
     materials = [_Faces([], [], [])]
     for line in re.sub("#.*", "", text).replace("\t", " ").split("\n"):
         keyword, _, values = line.lstrip().partition(" ")
@@ -27,6 +29,8 @@ def read_obj(path: Path) -> Contents:
             if len(values.split()) < 3:
                 raise WarpcertError(f"the vertex {line[:60]!r} lacks a value")
             vertex_lines.append(values)
+        elif keyword == "vn" and NORMALS in features:
+            normal_lines.append(values)
         elif keyword == "f":
             materials[-1].lines.append(values)
             materials[-1].sizes.append(len(values.split()))
@@ -36,8 +40,14 @@ def read_obj(path: Path) -> Contents:
         elif keyword == "surf":
             raise WarpcertError("it has free-form surfaces; export it as a polygon mesh")
     vertices = np.loadtxt(vertex_lines, usecols=(0, 1, 2), ndmin=2)
+    attributes = {}
+    if COLOURS in features and all(len(line.split()) >= 6 for line in vertex_lines):
+        attributes[COLOURS] = np.loadtxt(vertex_lines, usecols=(3, 4, 5), ndmin=2)
+    if normal_lines and len(normal_lines) == len(vertex_lines):  # As a cloud is saved. A mesh does not use them.
+        attributes[NORMALS] = np.loadtxt(normal_lines, usecols=(0, 1, 2), ndmin=2)
     # A seed's sample depends on the triangles' order, which is trimesh's: the last material first.
-    return mesh_scan(vertices, np.concatenate([_triangles(vertices, faces) for faces in reversed(materials)]))
+    triangles = np.concatenate([_triangles(vertices, faces) for faces in reversed(materials)])
+    return mesh_scan(vertices, triangles)._replace(attributes=attributes)
 
 
 def _triangles(vertices: np.ndarray, faces: _Faces) -> np.ndarray:

@@ -9,10 +9,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from warpcert.data.attributes import from_fields
 from warpcert.data.cloud import Contents
 from warpcert.data.formats.polygons import Polygons, mesh_scan, triangulate
 from warpcert.data.limits import check_claim, check_nothing_left
 from warpcert.errors import WarpcertError, look_up
+from warpcert.features import NORMALS, Features
 
 _BYTE_ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
 #: In the codes that both `struct` and NumPy know.
@@ -62,7 +64,7 @@ class _Values(NamedTuple):
 _Table = dict[str, _Values]
 
 
-def read_ply(path: Path) -> Contents:
+def read_ply(path: Path, features: Features) -> Contents:
     with path.open("rb") as file:
         byte_order, elements = _read_header(file)
         for element in elements:
@@ -73,12 +75,14 @@ def read_ply(path: Path) -> Contents:
     if not {"x", "y", "z"} <= set(vertex):
         raise WarpcertError("it has no points with x, y and z")
     vertices = np.stack([vertex[axis].flat for axis in "xyz"], 1, dtype=np.float64)
+    stored = tuple(feature for feature in features if feature != NORMALS or not face)
+    attributes = from_fields(list(vertex), lambda name: vertex[name].flat, stored)
     if not face:
-        return Contents(vertices)
+        return Contents(vertices, attributes=attributes)
     corners = next(iter(face.values())) if len(face) == 1 else face.get("vertex_indices", face.get("vertex_index"))
     if corners is None:
         raise WarpcertError("its faces have no vertex_indices")
-    return mesh_scan(vertices, triangulate(vertices, Polygons(*corners)))
+    return mesh_scan(vertices, triangulate(vertices, Polygons(*corners)))._replace(attributes=attributes)
 
 
 def _read_header(file: BinaryIO) -> tuple[str, list[_Element]]:

@@ -89,4 +89,7 @@ def _clip_ears(outline: np.ndarray) -> np.ndarray:
     local /= unit_of(local)
     normal = np.cross(local, np.roll(local, -1, 0)).sum(0)
     flat = np.ascontiguousarray(np.delete(local, np.abs(normal).argmax(), 1))
-    return triangulate_float64(flat, np.array([len(flat)], np.uint32)).reshape(-1, 3)
+    ears = triangulate_float64(flat, np.array([len(flat)], np.uint32)).reshape(-1, 3)
+    # The library chooses its own winding, which would turn a normal over.
+    is_turned = np.cross(local[ears[:, 1]] - local[ears[:, 0]], local[ears[:, 2]] - local[ears[:, 0]]) @ normal < 0
+    return np.where(is_turned[:, None], ears[:, ::-1], ears)

@@ -4,27 +4,30 @@ from pathlib import Path
 
 import numpy as np
 
+from warpcert.data.attributes import Attributes, named_attributes
 from warpcert.data.cloud import Contents
 from warpcert.data.columns import XYZ, Columns, are_whole, chosen_columns, named_columns
 from warpcert.errors import WarpcertError
+from warpcert.features import Features
 
 _KITTI = (*XYZ, "reflectance")
 _NUSCENES = (*XYZ, "intensity", "ring")
+_SCANOBJECTNN = (*XYZ, "nx", "ny", "nz", "r", "g", "b", "instance", "semantic")
 _HOW_TO_NAME = "name every column with --columns, as in x,y,z or x,y,z,intensity,ring"
 #: Values of another type, read as float32, are soon larger than any coordinate.
 _MAX_COORDINATE = 1e9
 
 
-def read_raw(path: Path, columns: Columns) -> Contents:
+def read_raw(path: Path, columns: Columns, features: Features) -> Contents:
     if path.stat().st_size % 4:
         raise WarpcertError("it is cut short, or does not hold float32 values")
     values = np.fromfile(path, "<f4")
     count = float(values[0])
     if columns in (None, XYZ) and count.is_integer() and len(values) == 11 * count + 1:
-        return _scanobjectnn(values[1:].reshape(-1, 11))
+        return _scanobjectnn(values[1:].reshape(-1, 11), features)
     known = _known_layout(path.name, values)
     if known and (columns is None or columns == XYZ or columns[0].isdecimal()):
-        points = values.reshape(-1, len(known))[:, chosen_columns(columns or XYZ, known, len(known))]
+        names, chosen = known, chosen_columns(columns or XYZ, known, len(known))
     elif columns is None or columns[0].isdecimal():
         raise WarpcertError(
             f"its {len(values):,} values are cut short, or not clearly KITTI, nuScenes or ScanObjectNN; {_HOW_TO_NAME}"
@@ -32,17 +35,24 @@ def read_raw(path: Path, columns: Columns) -> Contents:
     elif len(values) % len(columns) or (columns == XYZ and _alternate(values.reshape(-1, 3))):
         raise WarpcertError(f"its {len(values):,} values are not rows of {len(columns)}; {_HOW_TO_NAME}")
     else:
-        points = values.reshape(-1, len(columns))[:, named_columns(columns)]
+        names, chosen = columns, named_columns(columns)
+    rows = values.reshape(-1, len(names))
+    points = rows[:, chosen]
     if (np.abs(points[np.isfinite(points)]) > _MAX_COORDINATE).any():
         raise WarpcertError("its values do not look like float32 coordinates; save them as .npy")
-    return Contents(points)
+    return Contents(points, attributes=_attributes(rows, names, features))
 
 
-def _scanobjectnn(rows: np.ndarray) -> Contents:
+def _attributes(rows: np.ndarray, names: tuple[str, ...], features: Features) -> Attributes:
+    return {feature: rows[:, own] for feature, own in named_attributes(names, features).items()}
+
+
+def _scanobjectnn(rows: np.ndarray, features: Features) -> Contents:
     """The object is the commonest semantic label other than 0, 1 and 2, as in the dataset's own loader."""
     semantic = rows[:, -1]
     labels, sizes = np.unique(semantic[~np.isin(semantic, (0, 1, 2))], return_counts=True)
-    return Contents(rows[:, :3], foreground=semantic == labels[sizes.argmax()] if len(labels) else None)
+    foreground = semantic == labels[sizes.argmax()] if len(labels) else None
+    return Contents(rows[:, :3], foreground=foreground, attributes=_attributes(rows, _SCANOBJECTNN, features))
 
 
 def _known_layout(name: str, values: np.ndarray) -> Columns:

@@ -3,12 +3,13 @@
 import csv
 import re
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 import numpy as np
 
+from warpcert.data.attributes import attribute_columns
 from warpcert.data.cloud import Contents
 from warpcert.data.columns import (
     HOW_TO_CHOOSE,
@@ -24,9 +25,16 @@ from warpcert.data.columns import (
 )
 from warpcert.data.limits import check_claim
 from warpcert.errors import WarpcertError
+from warpcert.features import Features, columns_of, width_of
 
 XYZ_FIRST_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc")
 
+#: What some formats' conventions put in so many unnamed columns.
+_USUAL_NAMES = {
+    (".xyzn", 6): (*XYZ, "nx", "ny", "nz"),
+    (".xyzrgb", 6): (*XYZ, "r", "g", "b"),
+    (".pts", 7): (*XYZ, "intensity", "r", "g", "b"),
+}
 _HEAD_LINES = 256
 _BLOCK_BYTES = 2**20
 #: In order of preference. None stands for any white space.
@@ -60,22 +68,32 @@ class _Layout(NamedTuple):
     decimal_mark: str
 
 
-def read_table(path: Path, columns: Columns) -> Contents:
+def read_table(path: Path, columns: Columns, features: Features) -> Contents:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         separator, above, rows = _divide(list(islice(_filled(file), _HEAD_LINES)))
         header = _header(above, rows, separator)
         numeric = [column for column in range(len(rows[0])) if any(_is_numeric(row, column) for row in rows)]
         is_unnamed = not header and columns in (None, XYZ)
-        chosen = numeric[:3] if is_unnamed else _named(header, rows, separator, columns)
+        names = _names(header, rows, separator)
+        chosen = numeric[:3] if is_unnamed else _named(header, names, rows[0], columns, width_of(features))
+        if is_unnamed:
+            usual = _USUAL_NAMES.get((path.suffix.lower(), len(numeric)), ())
+            found = [
+                [numeric[at] for at in own] for own in attribute_columns(usual, len(numeric), None, features).values()
+            ]
+        else:
+            found = list(attribute_columns(names, len(rows[0]), columns, features).values())
+        chosen += [column for own in found for column in own]
         file.seek(0)
         layout = _Layout(separator, rows[0], chosen, _decimal_mark(rows, chosen, separator))
-        points = _read_points(file, above[-1].number if above else 0, layout)
+        values = _read_points(file, above[-1].number if above else 0, layout)
+    points = values[:, :3]
     if is_unnamed:
-        has_attributes = are_normals_or_colours(_values(rows, numeric[3:6]))
+        has_attributes = bool(features) or are_normals_or_colours(_values(rows, numeric[3:6]))
         is_xyz_first = path.suffix.lower() in XYZ_FIRST_SUFFIXES or (path.suffix.lower() == ".txt" and has_attributes)
         could_be_split = separator == "," and not any("." in cell for row in rows for cell in row)
         check_unnamed(points, rows[0], len(numeric), has_attributes, is_xyz_first and not could_be_split)
-    return Contents(points)
+    return Contents(points, attributes={feature: values[:, own] for feature, own in columns_of(features).items()})
 
 
 def _filled(texts: Iterable[str], start: int = 1) -> Iterable[_Line]:
@@ -162,15 +180,20 @@ def _header(above: list[_Line], rows: list[list[str]], separator: str | None) ->
     return header
 
 
-def _named(header: list[str], rows: list[list[str]], separator: str | None, columns: Columns) -> list[int]:
+def _names(header: list[str], rows: list[list[str]], separator: str | None) -> list[str]:
+    """As much of the header as is known to stand above its columns."""
+    if any(_lines_up(header, row, separator) for row in rows):
+        return header
+    # Later names may have spaces in them, as in CloudCompare's `//X Y Z Scalar field`.
+    return header[:3] if len(header) > len(rows[0]) and {name.lower() for name in header[:3]} == set(XYZ) else []
+
+
+def _named(header: list[str], names: list[str], row: list[str], columns: Columns, count: int) -> list[int]:
     """Where the user or the header says that x, y and z are."""
-    names = header if any(_lines_up(header, row, separator) for row in rows) else []
-    if not names and len(header) > len(rows[0]) and {name.lower() for name in header[:3]} == set(XYZ):
-        names = header[:3]  # Later names may have spaces in them, as in CloudCompare's `//X Y Z Scalar field`.
     if columns is not None:
-        return chosen_columns(columns, names, len(rows[0]))
+        return chosen_columns(columns, names, len(row), count)[:3]
     if not names:
-        raise WarpcertError(f"its header, {listed(header)}, does not line up with {listed(rows[0])}; {HOW_TO_CHOOSE}")
+        raise WarpcertError(f"its header, {listed(header)}, does not line up with {listed(row)}; {HOW_TO_CHOOSE}")
     return named_columns(names)
 
 
@@ -212,7 +235,7 @@ def _read_points(file: TextIO, skipped: int, layout: _Layout) -> np.ndarray:
                 else:
                     values += np.array(_point(line, layout)).tobytes()
         start += len(texts)
-    points = np.frombuffer(values).reshape(-1, 3)
+    points = np.frombuffer(values).reshape(-1, len(layout.columns))
     check_claim(len(points))
     if counts and sum(counts) != len(points):
         raise WarpcertError(f"its count line says {sum(counts):,} points, but it has {len(points):,} rows")
@@ -246,7 +269,7 @@ def _plain_block(texts: list[str], layout: _Layout) -> np.ndarray | None:
 def _point(line: _Line, layout: _Layout) -> list[float]:
     cells = _split(line.text, layout.separator)
     coordinates = [cells[column] if column < len(cells) else "" for column in layout.columns]
-    for axis, cell in zip(XYZ, coordinates):
+    for axis, cell in zip_longest(XYZ, coordinates, fillvalue="a feature"):
         if not _NUMBER.fullmatch(cell):
             problem = f"has {cell!r} for {axis}; write numbers as -1234.5, without thousands separators or units"
             raise line.error(problem if cell else f"lacks a value for {axis}")
