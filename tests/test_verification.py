@@ -12,6 +12,7 @@ import warpcert as wc
 from benchmarks.baseline import Baseline
 from tests.helpers import Rule, randomised
 from warpcert.deformations import DEFORMATIONS
+from warpcert.models.folded import FoldedPointNet
 from warpcert.models.pointnet import PointNet
 from warpcert.verification import Question, Verifier
 from warpcert.verification.boxes import Boxes
@@ -74,7 +75,7 @@ def test_bounds_enclose_dense_samples_on_random_networks(deformation, seed, widt
         torch.from_numpy(generator.normal(0, 0.5, (9, 3))),
         random_box(deformation, generator, width),
     )
-    margins, zero = Margins(network, deformation, torch.device("cpu"), None), np.zeros(1, np.int64)
+    margins, zero = Margins(FoldedPointNet.of(network), deformation, torch.device("cpu"), None), np.zeros(1, np.int64)
     box = Boxes(low[None], high[None], np.array([[False, True, True, True]]), np.array([exact]))
     bounds = torch.from_numpy(margins.over(Objects(cloud[None], torch.from_numpy(zero)), zero, box).margins)
     with torch.no_grad():
@@ -161,7 +162,7 @@ def test_a_verdict_does_not_depend_on_the_other_objects(pointnet, objects):
     [
         ("dgcnn", "rotation-x", 0.1, "use certify"),
         ("robust-rotation-xyz", "rotation-x", 0.1, "use certify"),
-        (Rule(None), "rotation-x", 0.1, "use certify"),
+        (Rule(lambda clouds: clouds[:, 0, 0] > 0), "rotation-x", 0.1, "use certify"),
         ("pointnet", "affine", 0.1, "at most 4 parameters"),
         ("pointnet", "gaussian-noise", 0.1, "at most 4 parameters"),
         ("pointnet", "rotation-x", -0.1, "not a range"),

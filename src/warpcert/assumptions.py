@@ -10,7 +10,7 @@
 
 | an exact proof assumes | checked by |
 |:--|:--|
-| The network is one that the bounds model. | `verifiable`, `check_bounds` |
+| The network is one that the bounds model. | `verifiable` or `checkpoints/graph`; `check_translation`, `check_bounds` |
 | So is the deformation. | `check_curvature`, and `Majorant`, which has only the modelled operations |
 
 Whether a fast path casts the network's own votes is measured on each object, in `inference/audit.py`.
@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpcert.checkpoints.graph import Unreadable
 from warpcert.deformations import Deformation, is_built_in
 from warpcert.errors import WarpcertError, first_line
 from warpcert.models import Card, Network
@@ -162,7 +163,7 @@ def check_scale(points: Tensor, card: Card, on_purpose: bool = False) -> None:
 
 
 def verifiable(network: Network) -> PointNet:
-    """The bounds read the weights of a plain PointNet, and nothing else."""
+    """Of warpcert's own networks, the bounds model a plain PointNet, and nothing else."""
     faults = alterations(network)
     if type(network) is not PointNet:
         name = "a network of your own" if faults else network.architecture
@@ -172,6 +173,13 @@ def verifiable(network: Network) -> PointNet:
     if faults:
         raise WarpcertError(f"verify cannot bound a PointNet with {faults[0]}; use certify, which takes any network")
     return network
+
+
+def check_translation(translated: np.ndarray, real: np.ndarray) -> None:
+    """The PointNet that was read from a network must have that network's margins on the same clouds."""
+    errors = translated - real
+    if not (np.ptp(errors, axis=1) <= 10 * _ROUNDING * np.ptp(real, axis=1) + _ROUNDING).all():
+        raise Unreadable("logits other than those that its operations should give")
 
 
 def check_bounds(bounds: np.ndarray, logits: np.ndarray, label: int) -> None:

@@ -31,10 +31,13 @@ class ModelSpec:
     classes: tuple[str, ...] | None = None
     k: int | None = None
     pooling: str | None = None
+    #: Only the caller grants this, never a study file.
+    trust: bool = False
 
     @property
     def name(self) -> str:
-        return Path(self.weights or self.source).name.removesuffix(".safetensors").removesuffix(".pth")
+        path = Path(self.weights or self.source)
+        return path.stem if path.suffix in (".safetensors", ".pth", ".onnx", ".pt2") else path.name
 
     @property
     def files(self) -> list[str | Path | None]:

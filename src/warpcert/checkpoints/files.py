@@ -1,14 +1,16 @@
 """The file formats: warpcert's own safetensors with a card, and PyTorch's pickles, read without running them."""
 
 import json
+import logging
 import os
 import pickle
 import re
 import warnings
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from warpcert.checkpoints.programs import program_kind
 from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError
 from warpcert.models import Card, as_network
+from warpcert.models.foreign import ForeignNetwork
 from warpcert.models.network import TrainingNoise
 from warpcert.storage import Output, write_atomically
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 TRAINED_MODEL = Output(
@@ -29,6 +35,16 @@ TRAINED_MODEL = Output(
 _WRAPPERS = ("model_param", "model_state_dict", "state_dict", "model")
 _POINT_COUNTS = ("num_points", "num_point")
 _PATHS = [f"{module}.{system}Path" for module in ("pathlib", "pathlib._local") for system in ("Posix", "Windows")]
+#: The dictionary in which Lightning keeps `hyper_parameters`, under each name that it has had.
+_HYPER_PARAMETERS = [
+    f"{module}.AttributeDict"
+    for module in (
+        "lightning.fabric.utilities.data",
+        "lightning_fabric.utilities.data",
+        "lightning.pytorch.utilities.parsing",
+        "pytorch_lightning.utilities.parsing",
+    )
+]
 
 Location = str | os.PathLike[str]
 
@@ -56,6 +72,8 @@ def save_model(model: nn.Module, path: Location, half: bool = False) -> None:
         half: Round the weight matrices to float16, for half the size.
     """
     network, tensors = as_network(model), {}
+    if isinstance(network, ForeignNetwork) and network.digest:
+        raise WarpcertError("a model from an ONNX, TorchScript or .pt2 file has no weights to save; keep that file")
     for name, tensor in network.owner.state_dict().items():
         dtype = torch.float16 if half and tensor.ndim > 1 else tensor.dtype
         tensors[name] = tensor.detach().to("cpu", dtype, copy=True).contiguous()
@@ -69,16 +87,45 @@ def save_model(model: nn.Module, path: Location, half: bool = False) -> None:
         file.write(safetensors.torch.save(tensors, {"warpcert": json.dumps(header)}))
 
 
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def is_onnx(path: Path) -> bool:
+    """It has no magic number, but starts with the field for its version."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".onnx" or (file.read(1) == b"\x08" and not _is_safetensors(path))
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     check_file(path)
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    checkpoint = _read_safetensors(path) if is_safetensors else _read_pickled(path)
+    if kind := "an ONNX model" if is_onnx(path) else program_kind(path):
+        raise WarpcertError(f"it is {kind}, not weights; give it as --model")
+    checkpoint = _read_safetensors(path) if _is_safetensors(path) else _read_pickled(path)
     return checkpoint._replace(state={unprefixed(name): tensor for name, tensor in checkpoint.state.items()})
 
 
 def unprefixed(name: str) -> str:
     return re.sub(r"^(module\.|_orig_mod\.)+", "", name)
+
+
+def under_prefix(state: dict[str, Tensor], signs: Collection[Collection[str]]) -> dict[str, Tensor]:
+    """The tensors of the one network that has all the names of one of the `signs`, under whatever prefix."""
+    prefixes = {
+        prefix
+        for first, *rest in filter(None, signs)
+        for prefix in (name.removesuffix(first) for name in state if f".{name}".endswith(f".{first}"))
+        if all(prefix + name in state for name in rest)
+    }
+    if not prefixes or "" in prefixes:
+        return state
+    if len(prefixes) > 1:
+        raise WarpcertError(f"it holds several networks, under {' and '.join(sorted(prefixes))}; save one by itself")
+    [prefix] = prefixes
+    if others := [name for name in state if not name.startswith(prefix)]:
+        log.warning(f"The network is the one under {prefix!r}. Left out: {shorten(', '.join(others), 120)}.")
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
 
 def _read_safetensors(path: Path) -> Checkpoint:
@@ -117,6 +164,7 @@ def _unpickled(path: Path) -> Any:
     allowed: list[Any] = [Namespace, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}]
     allowed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     allowed += [(_as_text, name) for name in _PATHS]
+    allowed += [(dict, name) for name in _HYPER_PARAMETERS]
     try:
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)

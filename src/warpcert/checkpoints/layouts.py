@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpcert.checkpoints.files import under_prefix
 from warpcert.errors import WarpcertError
 from warpcert.models.curvenet import PUBLISHED, CurveNet
 from warpcert.models.dgcnn import DGCNN
@@ -222,6 +223,7 @@ LAYOUTS = [
 
 
 def translate(state: dict[str, Tensor]) -> tuple[Layout, Built, dict[str, Tensor]]:
+    state = under_prefix(state, [[layout.marker] for layout in LAYOUTS])
     layout = next((layout for layout in LAYOUTS if layout.marker in state), None)
     if layout is None:
         raise WarpcertError(

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpcert.checkpoints.files import Checkpoint, Header, Location, read_checkpoint, unprefixed
+from warpcert.checkpoints.files import Checkpoint, Header, Location, is_onnx, read_checkpoint, under_prefix, unprefixed
 from warpcert.checkpoints.layouts import translate
+from warpcert.checkpoints.onnx_files import load_onnx
+from warpcert.checkpoints.programs import load_program, program_kind
 from warpcert.data.axes import checked_axis
 from warpcert.data.classes import MODELNET10, MODELNET40, SCANOBJECTNN
 from warpcert.data.cloud import DEFAULT_POINTS
 from warpcert.data.frame import MAX_POINTS
+from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError, blame, first_line, look_up, require_between, whole_number
 from warpcert.models import ARCHITECTURES, Card, Network, as_network
 from warpcert.models.foreign import ForeignNetwork
@@ -32,17 +35,20 @@ def load_model(
     classes: Sequence[str] | None = None,
     k: int | None = None,
     pooling: str | None = None,
+    trust: bool = False,
 ) -> Network:
     """Load a model, in eval mode. The keywords override what its file says, or cannot say.
 
     Args:
-        source: A bundled model's name, a checkpoint, or `package.module:factory` for a network of your own.
+        source: A bundled model's name, a checkpoint, an ONNX, TorchScript or `.pt2` file, or
+            `package.module:factory` for a network of your own.
         weights: The checkpoint that fills a factory's network.
         points: How many points it takes.
         up: The up axis that it was trained with: x, y, z, -x, -y or -z.
         classes: The names of its classes, in order.
         k: Neighbours, for a DGCNN or CurveNet that was not trained with 20.
         pooling: `max` or `mean`, for a PointNet checkpoint that does not say.
+        trust: Load a TorchScript or `.pt2` file, though it can run any code.
     """
     overrides = {name: value for name, value in {"k": k, "pooling": pooling}.items() if value is not None}
     if names_code(str(source)) and not Path(source).exists():
@@ -56,9 +62,11 @@ def load_model(
         if not path.is_file() and path.name == str(source) and not path.suffix:
             path = look_up("model", path.name, BUNDLED)
         with blame(path):
-            network = _from_checkpoint(read_checkpoint(path), overrides)
+            network = _from_file(path, overrides, trust)
     card = network.card
     points = card.points if points is None else points
+    if isinstance(network, ForeignNetwork) and network.fixed_points not in (None, points):
+        raise WarpcertError(f"{source} takes exactly {network.fixed_points} points, not {points}")
     network.card = replace(
         card,
         points=None if points is None else whole_number("points", points, 1, MAX_POINTS),
@@ -68,9 +76,21 @@ def load_model(
     return network.eval()
 
 
-def _from_factory(reference: str, weights: Location | None, overrides: dict[str, Any]) -> Network:
+def _refuse_overrides(overrides: dict[str, Any]) -> None:
     if overrides:
         raise WarpcertError(f"{', '.join(overrides)} cannot be set on a network of your own")
+
+
+def _from_file(path: Path, overrides: dict[str, Any], trust: bool) -> Network:
+    check_file(path)
+    if not is_onnx(path) and not program_kind(path):
+        return _from_checkpoint(read_checkpoint(path), overrides)
+    _refuse_overrides(overrides)
+    return load_onnx(path) if is_onnx(path) else load_program(path, trust)
+
+
+def _from_factory(reference: str, weights: Location | None, overrides: dict[str, Any]) -> Network:
+    _refuse_overrides(overrides)
     factory = import_object(reference)
     try:
         with importing_from_here():
@@ -81,7 +101,8 @@ def _from_factory(reference: str, weights: Location | None, overrides: dict[str,
     if weights is not None:
         with blame(weights):
             state, header, points = read_checkpoint(Path(weights))
-            _fill(network.owner, state)
+            names = [unprefixed(name) for name in network.owner.state_dict() if "num_batches_tracked" not in name]
+            _fill(network.owner, under_prefix(state, [names]))
         network.card = header.card if header else replace(network.card, points=points or network.card.points)
     return network
 

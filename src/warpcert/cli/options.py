@@ -56,7 +56,9 @@ MinAccuracy = Annotated[
 
 
 def model_spec(
-    model: Annotated[str, in_model(help="A checkpoint, a bundled model's name, or package.module:factory.")],
+    model: Annotated[
+        str, in_model(help="A checkpoint, an ONNX file, a bundled model's name, or package.module:factory.")
+    ],
     weights: Annotated[str | None, in_model(help="Weights for a package.module:factory model.")] = None,
     points: Annotated[int | None, in_model(help="Points to a cloud. Default: the model's.")] = None,
     model_up: Annotated[
@@ -69,11 +71,14 @@ def model_spec(
         int | None, in_model("--k", help="Neighbours, for a DGCNN or CurveNet not trained with the default.")
     ] = None,
     pooling: Annotated[str | None, in_model(help="max or mean, for a PointNet checkpoint that does not say.")] = None,
+    trust_model: Annotated[
+        bool, in_model("--trust-model", help="Load a TorchScript or .pt2 file, though it can run any code.")
+    ] = False,
 ) -> "ModelSpec":
     from warpcert.data.classes import class_names
     from warpcert.specs import ModelSpec
 
-    return ModelSpec(model, weights, points, model_up, class_names(classes), k, pooling)
+    return ModelSpec(model, weights, points, model_up, class_names(classes), k, pooling, trust=trust_model)
 
 
 def data_spec(

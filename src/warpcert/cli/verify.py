@@ -11,10 +11,15 @@ def verify(
     data: options.Data,
     model: options.Model,
     where: options.Where,
-    deformation: Annotated[str, Option(help="A deformation or composition with up to four parameters.")],
+    deformation: Annotated[
+        str | None, Option(help="A deformation or composition with up to four parameters. Optional with --jitter.")
+    ] = None,
     bound: Annotated[
         str | None,
         Option(help="15deg, or -5deg:10deg, or one for each parameter or part, with commas. Default: find the radius."),
+    ] = None,
+    jitter: Annotated[
+        str | None, Option(help="How far every point may also move, in the units of the model's input.")
     ] = None,
     tolerance: Annotated[str, Option(help="How tightly to enclose the radius, without --bound.")] = "0.001",
     budget: Annotated[int, Option(help="The most boxes to spend on one object before answering unknown.")] = 20_000,
@@ -34,7 +39,7 @@ def verify(
     from warpcert.tasks import Verify
     from warpcert.verification import Question
 
-    task, network = Verify(Question.of(deformation, bound, tolerance, budget), precision), model.load()
+    task, network = Verify(Question.of(deformation, bound, tolerance, budget, jitter), precision), model.load()
     job = Job.of(model.name, network, data.load_for(network.card), task, batch_size)
     if save_counterexamples:
         save_counterexamples.mkdir(parents=True, exist_ok=True)

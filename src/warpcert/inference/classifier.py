@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from warpcert import assumptions
+from warpcert.checkpoints.graph import Unreadable, read_pointnet
 from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
-from warpcert.models.foreign import in_eval_mode
+from warpcert.models.folded import FoldedPointNet
+from warpcert.models.foreign import ForeignNetwork, in_eval_mode
 from warpcert.models.identity import model_hash, traits_of
 from warpcert.ops.devices import choose_device, reduced_dtype, true_float32
 
@@ -55,23 +57,59 @@ class Classifier:
         self.network, self.card = network, network.card
         self.batcher = Batcher(network, self.device, batch_size, thread_safe=self.ours)
         self.reference = (Reference if self.ours else UsersReference)(network, self.batcher)
-        self.shortcuts = self._shortcuts(precision)
+        self.dtype = look_up("precision", precision, _PRECISIONS)
+        if self.dtype == torch.float16 and self.device.type == "cpu":
+            raise WarpcertError("float16 is for GPUs; on a CPU the precision is auto, float32 or bfloat16")
+        # Each of these is by the number of points, since a user's network may be another for each.
+        self._backends: dict[int, list[Backend]] = {}
+        self._pointnets: dict[int, FoldedPointNet] = {}
         self._probed: dict[int, np.ndarray] = {}
         self._identities: dict[int, Identity] = {}
         #: Told how many draws each request had.
         self.on_votes: Callable[[int], None] = lambda count: None
 
-    def _shortcuts(self, precision: str) -> list[Backend]:
-        """From the fastest to the most exact."""
-        dtype = look_up("precision", precision, _PRECISIONS)
-        if dtype == torch.float16 and self.device.type == "cpu":
-            raise WarpcertError("float16 is for GPUs; on a CPU the precision is auto, float32 or bfloat16")
-        if dtype == torch.float32:
+    def _shortcuts(self, network: Network, batcher: Batcher) -> list[Backend]:
+        """For one of warpcert's networks, from the fastest to the most exact."""
+        reduced = self.dtype or reduced_dtype(self.device)
+        return [Fused(network, batcher, own) for own in (reduced, torch.float32) if own]
+
+    def backends(self, points: int) -> list[Backend]:
+        """The shortcuts, then the reference."""
+        if points not in self._backends:
+            self._backends[points] = [*self._shortcuts_at(points), self.reference]
+        return self._backends[points]
+
+    def _shortcuts_at(self, points: int) -> list[Backend]:
+        if self.dtype == torch.float32:
             return []
-        if not self.ours:  # How a user's module takes rounding cannot be known, so it gets 16 bits only on request.
-            return [Autocast(self.network, self.batcher, dtype)] if dtype else []
-        reduced = dtype or reduced_dtype(self.device)
-        return [Fused(self.network, self.batcher, own) for own in (reduced, torch.float32) if own]
+        if self.ours:
+            return self._shortcuts(self.network, self.batcher)
+        if isinstance(self.network, ForeignNetwork):
+            with suppress(Unreadable):
+                twin = self.pointnet(points).network(self.device)
+                return self._shortcuts(twin, Batcher(twin, self.device, self.batcher.batch_size, thread_safe=True))
+        # How any other module takes rounding cannot be known, so it gets 16 bits only on request.
+        return [Autocast(self.network, self.batcher, self.dtype)] if self.dtype else []
+
+    def pointnet(self, points: int) -> FoldedPointNet:
+        """What the network computes on clouds of this size, if that is a PointNet. Otherwise it is refused."""
+        if points not in self._pointnets:
+            if isinstance(self.network, ForeignNetwork):
+                self._pointnets[points] = self._read(self.network, points)
+            else:
+                self._pointnets[points] = FoldedPointNet.of(assumptions.verifiable(self.network))
+        return self._pointnets[points]
+
+    def _read(self, network: ForeignNetwork, points: int) -> FoldedPointNet:
+        outputs = torch.from_numpy(self.probe_logits(points))
+        if self.reference.random:
+            raise Unreadable("random operations, such as dropout that is left on")
+        clouds = assumptions.probe_clouds(points, len(outputs)).to(self.device)
+        with self._running():
+            pointnet = read_pointnet(network, clouds)
+            translated = pointnet.network(self.device)(clouds)
+            assumptions.check_translation(translated.cpu().numpy(), pointnet.as_logits(outputs, clouds).numpy())
+        return pointnet
 
     def probe_logits(self, points: int) -> np.ndarray:
         """On fixed clouds of this size. The first call refuses a network that does not run, or voids the proof."""
@@ -132,7 +170,7 @@ class Classifier:
         """
         self.probe_logits(points)
         results: dict[int, tuple[Result, str]] = {}
-        waiting, backends = list(range(objects)), [*self.shortcuts, self.reference]
+        waiting, backends = list(range(objects)), self.backends(points)
         while waiting:
             if self.reference.random:  # No shortcut would draw the same numbers.
                 backends = [self.reference]
@@ -145,7 +183,13 @@ class Classifier:
         return [results[number] for number in range(objects)]
 
     def _vote(self, audit: Audit, points: int, owners: np.ndarray, keys: np.ndarray, clouds: CloudsAt) -> np.ndarray:
-        votes = audit.votes(Request(owners, keys, partial(self._logits, points, keys, clouds)))
+        def logits(backend: Backend, rows: np.ndarray) -> np.ndarray:
+            found, pointnet = self._logits(points, keys, clouds, backend, rows), self._pointnets.get(points)
+            if backend is self.reference and audit.shortcuts and pointnet and pointnet.output == "probabilities":
+                return pointnet.as_logits(torch.from_numpy(found), clouds(rows)).numpy()
+            return found
+
+        votes = audit.votes(Request(owners, keys, logits))
         self.on_votes(len(votes))
         return votes
 
@@ -155,12 +199,12 @@ class Classifier:
         """A device's worth of clouds at a time, so that memory does not grow with the draws."""
         found = []
         while len(rows):
-            some = rows[: self.batcher.capacity(points)]
+            some = rows[: backend.batcher.capacity(points)]
             try:
                 found.append(self._run(backend, clouds_at(some), keys[some]))
                 rows = rows[len(some) :]
             except torch.OutOfMemoryError:
-                self.batcher.shrink(points)
+                backend.batcher.shrink(points)
         return np.concatenate(found)
 
     def _run(self, backend: Backend, clouds: Tensor, keys: np.ndarray) -> np.ndarray:

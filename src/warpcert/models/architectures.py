@@ -21,10 +21,14 @@ _TRAINING_ONLY = ("dropout", "momentum")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+
+
 def attributes(module: nn.Module) -> dict[str, Any]:
     """All but the state dict and the submodules that may decide what a module computes, hooks included."""
     found = {name: value for name, value in vars(module).items() if name not in _IDLE}
-    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
+    hooks = hooks_of(module)
     saved = module.state_dict().keys() if list(module.buffers(recurse=False)) else ()
     found |= {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in saved}
     return found | {"hooks": hooks} if hooks else found

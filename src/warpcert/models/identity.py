@@ -47,7 +47,7 @@ def model_hash(network: Network, traits: Mapping[str, str] | None = None) -> str
 def traits_of(network: Network) -> dict[str, str]:
     """As text: each attribute, hook, global and function that the network may use and its structure does not show."""
     if isinstance(network, ForeignNetwork):
-        return _Reader().traits(network.module)
+        return {} if network.digest else _Reader().traits(network.module)
     changes = alterations(network)
     return _Reader().traits(network) | {"alterations": repr(changes)} if changes else {}
 

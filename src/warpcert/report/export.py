@@ -72,8 +72,11 @@ def _write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 def save_counterexamples(series: Verification, deformation: Deformation, folder: Path, inputs: Sequence[Any]) -> None:
     """Each as the network received it: z up, and normalised before it was deformed."""
     for index, stored, record in zip(series.indices, series.objects, series.records()):
-        if record["counterexample"]:
-            points = deformation(stored.points.astype(float), record["counterexample"]).numpy()
+        if record["counterexample"] is not None:
+            points = stored.points.astype(float)
+            if record["counterexample"]:  # Jitter alone has no parameters.
+                points = deformation(points, record["counterexample"]).numpy()
+            points = points + np.array(record.get("counterexample_moves", 0))
             save_cloud(points, folder / f"{file_name(f'{index}-{stored.name}', set())}.ply", inputs)
 
 

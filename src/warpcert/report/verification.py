@@ -30,26 +30,38 @@ class Verification(Series[VerifySettings]):
 
     @property
     def range_text(self) -> str:
+        jitter = [f"jitter {self.settings.jitter:g}"] if self.settings.jitter else []
         if self.settings.tolerance:
-            return "radius"
+            return ", ".join(["radius", *jitter])
         texts = [
             f"±{amount(high, unit)}" if low == -high else f"{amount(low, unit)} to {amount(high, unit)}"
             for (low, high), unit in zip(self.settings.ranges, self.settings.parameter_units)
         ]
-        return ", ".join(texts if len(set(texts)) > 1 else texts[:1])
+        return ", ".join((texts if len(set(texts)) > 1 else texts[:1]) + jitter)
 
     def table(self) -> Table:
-        settings = self.settings
-        note = f"Exact: a proved object keeps the network's own class for every {settings.deformation} in the range."
-        if "length" in settings.parameter_units:
-            note += f" Lengths are in {settings.length_unit}."
         header, *rows = self._counts() if self.labelled else self._objects()
-        return Table(f"{self.title}, {self.range_text}", header, rows, note)
+        return Table(f"{self.title}, {self.range_text}", header, rows, self._statement())
+
+    def _statement(self) -> str:
+        settings, covered = self.settings, []
+        if settings.ranges:
+            covered.append(f"for every {settings.deformation} in the range")
+        if settings.jitter:
+            then = "then also " if settings.ranges else ""
+            covered.append(f"when every point {then}moves by up to {settings.jitter:g} along each axis")
+        note = f"Exact: a proved object keeps the network's own class {', '.join(covered)}."
+        if settings.jitter:
+            note += f" A counterexample moves no point by more than {settings.jitter:g} in length."
+        if settings.jitter or "length" in settings.parameter_units:
+            note += f" Lengths are in {settings.length_unit}."
+        return note
 
     def _objects(self) -> list[list[str]]:
         lines = [["object", "class", "status", "proved up to", "counterexample"]]
         for stored, row in zip(self.objects, self.jobs[0].rows.itertuples()):
-            bound = amount(row.proved_bound, self.settings.unit, proved=True)
+            size = self.settings.jitter if not self.settings.ranges and row.status == "proved" else row.proved_bound
+            bound = amount(size, self.settings.unit, proved=True)
             lines.append([stored.name, self.class_name(row.prediction), row.status, bound, self._attack(row)])
         return lines
 
@@ -69,4 +81,6 @@ class Verification(Series[VerifySettings]):
         if parameters is None:
             return ""
         attack = ", ".join(map(amount, parameters, self.settings.parameter_units))
+        if self.settings.jitter:
+            attack = f"{attack} with jitter" if attack else "jitter"
         return f"{attack} gives {self.class_name(int(row.counterexample_class))}"

@@ -25,6 +25,7 @@ _REGIONS = {
 def _from_1(database: sqlite3.Connection) -> None:
     for table in ("certificates", "verdicts"):
         database.execute(f"ALTER TABLE {table} ADD COLUMN writer TEXT DEFAULT '{_FIRST_RELEASE}'")
+    database.execute("ALTER TABLE verdicts ADD COLUMN counterexample_moves TEXT DEFAULT 'null'")
     unlabelled = {name for (name,) in database.execute("SELECT DISTINCT data_hash FROM objects WHERE label IS NULL")}
     for number, text in database.execute("SELECT id, settings FROM jobs").fetchall():
         old = json.loads(text)

@@ -62,9 +62,12 @@ class VerdictRecord(NamedTuple):
     counterexample_class: int | None
     boxes: int
     writer: str = __version__
+    #: JSON: under jitter, how the counterexample moves each point; or null.
+    counterexample_moves: str = "null"
 
     @classmethod
     def of(cls, verdict: "Verdict", index: int) -> "VerdictRecord":
+        moves = verdict.counterexample_moves
         return cls(
             object=index,
             prediction=verdict.prediction,
@@ -73,6 +76,7 @@ class VerdictRecord(NamedTuple):
             counterexample=json.dumps(verdict.counterexample),
             counterexample_class=verdict.counterexample_class,
             boxes=verdict.boxes,
+            counterexample_moves=json.dumps(None if moves is None else moves.tolist()),
         )
 
 

@@ -237,21 +237,25 @@ class VerifySettings(Settings):
     ranges: tuple[tuple[float, float], ...]
     tolerance: float | None
     budget: int
+    jitter: float = 0.0
 
     @property
     def parameter_units(self) -> list[Unit]:
         return [part.unit for part in self.parts for _ in range(part.parameters)]
 
     def described(self) -> dict[str, Any]:
-        return {"ranges": list(map(list, self.ranges)), "tolerance": self.tolerance, "budget": self.budget}
+        described = {"ranges": list(map(list, self.ranges)), "tolerance": self.tolerance, "budget": self.budget}
+        return described | {"jitter": self.jitter} if self.jitter else described
 
     def describe(self, record: VerdictRecord, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
         counterexample = json.loads(record.counterexample)
+        moves = {"counterexample_moves": json.loads(record.counterexample_moves)} if self.jitter else {}
         return {
             "prediction": record.prediction,
             "status": record.status,
             "counterexample": counterexample,
             "counterexample_class": None if counterexample is None else int(record.counterexample_class or 0),
+            **moves,
             "proved_bound": record.proved_bound,
             "boxes": record.boxes,
         }

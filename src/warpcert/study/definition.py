@@ -93,8 +93,11 @@ class _Planner:
                 yield from self._certify_jobs(block, case)
         for verifying in self.study.verify:
             bounds: Sequence[Any] = verifying.bounds or [None]
-            for case, bound in product(self._cases(verifying), bounds):
-                question = Question.of(case.deformation, bound, verifying.tolerance, verifying.budget)
+            # Jitter alone takes the weights that are meant for noise on the points.
+            named = verifying.model_copy(update={"deformations": verifying.deformations or ["gaussian-noise"]})
+            for case, bound in product(self._cases(named), bounds):
+                deformation = case.deformation if verifying.deformations else None
+                question = Question.of(deformation, bound, verifying.tolerance, verifying.budget, verifying.jitter)
                 yield self._job(case, self._network(case, None), Verify(question))
 
     def _cases(self, block: schema.Block) -> Iterator[_Case]:

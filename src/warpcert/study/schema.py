@@ -80,6 +80,9 @@ class CertifyBlock(Block, Voting):
 
 
 class VerifyBlock(Block):
+    #: There are none for jitter alone.
+    deformations: list[str] = []
+    jitter: Number | None = None
     bounds: list[Number | list[Number]] | None = Field(None, min_length=1)
     tolerance: Number = DEFAULT_TOLERANCE
     budget: int = DEFAULT_BUDGET

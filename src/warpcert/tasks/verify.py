@@ -25,7 +25,7 @@ class Verify(Task):
         return self.question.deformation
 
     def check(self, classifier: Classifier, data: Dataset) -> None:
-        self._verifier(classifier).check_size(data.size)
+        self._verifier(classifier).prepare(data.size)
 
     def settings(self, **shared: Any) -> VerifySettings:
         question = self.question
@@ -35,6 +35,7 @@ class Verify(Task):
             ranges=question.ranges,
             tolerance=question.tolerance,
             budget=question.budget,
+            jitter=question.jitter,
         )
 
     def cost(self, network: Network) -> float:
@@ -45,5 +46,4 @@ class Verify(Task):
         return [VerdictRecord.of(verdict, index) for index, verdict in zip(data.indices, verdicts)]
 
     def _verifier(self, classifier: Classifier) -> Verifier:
-        batch_size = classifier.batcher.batch_size
-        return Verifier(classifier.network, self.question, classifier.device, batch_size, self.precision)
+        return Verifier(classifier, self.question, batch_size=classifier.batcher.batch_size, precision=self.precision)

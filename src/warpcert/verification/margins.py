@@ -1,6 +1,5 @@
 """How far the label leads: measured at points of the parameter space, and bounded over boxes of it."""
 
-import copy
 import itertools
 from functools import partial
 from typing import NamedTuple
@@ -9,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpcert import assumptions, ops
 from warpcert.data.axes import from_z_up
 from warpcert.deformations import Deformation
-from warpcert.models.pointnet import PointNet
+from warpcert.models.folded import FoldedPointNet
 from warpcert.ops.fused import fuse
 from warpcert.ops.workers import map_batches
 from warpcert.verification.boxes import Boxes
 from warpcert.verification.derivatives import derivative_bounds
+from warpcert.verification.jitter import lead_of
 from warpcert.verification.propagation import Bounder
 
 
@@ -36,53 +35,55 @@ class BoxBounds(NamedTuple):
 
 class Margins:
     def __init__(
-        self, network: PointNet, deformation: Deformation, device: torch.device, batch_size: int | None
+        self, pointnet: FoldedPointNet, deformation: Deformation, device: torch.device, batch_size: int | None
     ) -> None:
         self.deformation, self.device, self.batch_size = deformation, device, batch_size
-        self.network = copy.deepcopy(network).to(device).float().eval().requires_grad_(False)
+        self.network = pointnet.network(device)
         self.fused = fuse(self.network, torch.float32)
-        self.bounders = {False: Bounder(self.network, torch.float32), True: Bounder(self.network, torch.float64)}
+        self.bounders = {False: Bounder(pointnet, torch.float32, device), True: Bounder(pointnet, torch.float64, device)}
         #: (corners, parameters): whether each corner of a box is at the parameter's upper end.
         self.corners = np.array(list(itertools.product((False, True), repeat=len(deformation.parameters))))
-
-    def logits(self, cloud: Tensor, parameters: np.ndarray | None = None) -> Tensor:
-        """Of the real network, in float32: on the cloud itself, or deformed by each row of `parameters`."""
-        clouds = cloud[None] if parameters is None else self.deformation(cloud, parameters)
-        with ops.reference_only():
-            logits = self.network(clouds.float())
-        assumptions.check_logits(logits)
-        return logits
 
     def at(self, objects: Objects, owners: np.ndarray, parameters: np.ndarray) -> np.ndarray:
         """The label's lead at these parameters, in float32. It guides the search, and proves nothing."""
 
         def lead(owners: Tensor, parameters: Tensor) -> Tensor:
             logits = self.fused(self.deformation(objects.clouds[owners], parameters).float())
-            labels = objects.labels[owners, None]
-            return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).amax(1)
+            return lead_of(objects.labels[owners, None], logits)
 
         batch = max(1, self._points_at_once // objects.clouds.shape[1])
         return torch.cat(map_batches(lead, batch, *self._on_device(owners, parameters))).double().cpu().numpy()
 
-    def over(self, objects: Objects, owners: np.ndarray, boxes: Boxes) -> BoxBounds:
+    def over(self, objects: Objects, owners: np.ndarray, boxes: Boxes, jitter: float = 0.0) -> BoxBounds:
+        """With `jitter`, every coordinate of every deformed point may also be off by that much."""
         found = BoxBounds(np.empty(boxes.rivals.shape), np.empty(boxes.low.shape), np.empty(boxes.low.shape))
         batch = self.batch_size or max(1, self._points_at_once // (objects.clouds.shape[1] * len(self.corners)))
         for exact, bounder in self.bounders.items():
             rows = np.flatnonzero(boxes.exact == exact)
             if len(rows):
                 columns = self._on_device(owners[rows], boxes.low[rows], boxes.high[rows], boxes.rivals[rows])
-                batches = map_batches(partial(self._bound, bounder, objects), batch, *columns)
+                batches = map_batches(partial(self._bound, bounder, objects, jitter), batch, *columns)
                 for result, parts in zip(found, zip(*batches)):
                     result[rows] = torch.cat(parts).cpu().numpy()
         return found
 
+    def proved_at(self, objects: Objects, owners: np.ndarray, parameters: np.ndarray, jitter: float) -> np.ndarray:
+        """The lead that the bounds prove under jitter at these very parameters. Cutting a box cannot give more."""
+        rivals = np.arange(len(self.bounders[False].head[-1].bias)) != objects.labels.cpu().numpy()[owners, None]
+        points, leads = Boxes(parameters, parameters, rivals, np.zeros(len(owners), bool)), np.zeros(len(owners))
+        for exact in (False, True):
+            rows = np.flatnonzero(~(leads > 0))
+            boxes = points.rows(rows)._replace(exact=np.full(len(rows), exact))
+            leads[rows] = self.over(objects, owners[rows], boxes, jitter).margins.min(1)
+        return np.nan_to_num(leads, nan=-np.inf)
+
     def _bound(
-        self, bounder: Bounder, objects: Objects, owners: Tensor, low: Tensor, high: Tensor, rivals: Tensor
+        self, bounder: Bounder, objects: Objects, jitter: float, owners: Tensor, low: Tensor, high: Tensor, rivals: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         clouds, up = objects.clouds[owners], self.network.card.up
         corners = torch.where(torch.as_tensor(self.corners, device=self.device), high[:, None], low[:, None])
         first, second, rounding = derivative_bounds(self.deformation, clouds, torch.maximum(-low, high))
-        radius = rounding + (second * ((high - low) ** 2 / 8)[:, None, None]).sum(-1)
+        radius = jitter + rounding + (second * ((high - low) ** 2 / 8)[:, None, None]).sum(-1)
         deformed = self.deformation(clouds[:, None], corners)
         features = bounder.features(from_z_up(deformed, up), from_z_up(radius, up).abs())
         at_corners = torch.full((*rivals.shape, len(self.corners)), torch.inf, dtype=bounder.dtype, device=self.device)

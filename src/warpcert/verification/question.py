@@ -21,6 +21,14 @@ DEFAULT_TOLERANCE = 0.001
 Range = tuple[float, float]
 
 
+def _unmoved(x: Any, y: Any, z: Any, _: Any) -> tuple[Any, Any, Any]:
+    return x, y, z
+
+
+#: Stands in where jitter is asked for alone. Its one parameter stays at zero, and is never shown.
+STILL = Deformation("jitter", _unmoved, ("unused",), unit="length")
+
+
 @dataclass(frozen=True)
 class Question:
     deformation: Deformation
@@ -30,15 +38,24 @@ class Question:
     tolerance: float | None
     #: The most boxes to bound for one object.
     budget: int
+    #: How far every point may also move, after the deformation.
+    jitter: float = 0.0
 
     @classmethod
     def of(
         cls,
-        deformation: str | Deformation,
+        deformation: str | Deformation | None,
         bound: Any = None,
         tolerance: float | str = DEFAULT_TOLERANCE,
         budget: int = DEFAULT_BUDGET,
+        jitter: float | str | None = None,
     ) -> "Question":
+        budget, moved = whole_number("budget", budget, 1, 10**7), 0.0 if jitter is None else number(jitter, "length")
+        require_between("jitter", moved, 0, 1000)
+        if deformation is None:
+            if not moved or bound is not None:
+                raise WarpcertError("verify needs a deformation, or else a positive jitter and no bound")
+            return cls(STILL, (), None, budget, moved)
         deformation = deformation_for(deformation)
         if deformation.per_point or len(deformation.parameters) > MAX_PARAMETERS:
             raise WarpcertError(
@@ -46,12 +63,11 @@ class Question:
             )
         derivative_bounds(deformation, torch.ones(1, 1, 3), torch.ones(1, len(deformation.parameters)))  # Or refuses.
         assumptions.check_deformation(deformation, [0.1])
-        budget = whole_number("budget", budget, 1, 10**7)
         if bound is not None:
-            return cls(deformation, _ranges(deformation, bound), None, budget)
+            return cls(deformation, _ranges(deformation, bound), None, budget, moved)
         require_between("tolerance", number(tolerance), 1e-5, 1)
         limit = math.pi if deformation.unit == "rad" else 1.0
-        return cls(deformation, _ranges(deformation, limit), number(tolerance), budget)
+        return cls(deformation, _ranges(deformation, limit), number(tolerance), budget, moved)
 
 
 def _ranges(deformation: Deformation, bound: Any) -> tuple[Range, ...]:
@@ -102,14 +118,16 @@ class Verdict:
     counterexample_class: int | None
     boxes: int
     counterexample_points: Tensor | None = field(default=None, compare=False, repr=False)
+    #: Under jitter, how the counterexample then moves each point: (points, 3), each no longer than the jitter.
+    counterexample_moves: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def counterexample_bound(self) -> float | None:
         """The robust radius lies between `proved_bound` and this."""
-        return None if self.counterexample is None else float(np.abs(self.counterexample).max())
+        return None if self.counterexample is None else float(np.abs(self.counterexample).max(initial=0))
 
     @property
     def proved_ranges(self) -> list[Range] | None:
         clipped = [(max(low, -self.proved_bound), min(high, self.proved_bound)) for low, high in self.ranges]
-        nearest = max(max(low, -high, 0.0) for low, high in self.ranges)
+        nearest = max((max(low, -high, 0.0) for low, high in self.ranges), default=0.0)
         return clipped if self.status == "proved" or self.proved_bound > nearest else None

@@ -1,0 +1,42 @@
+"""From a user's network to the PointNet that it computes, if it does."""
+
+import torch
+from torch import Tensor, nn
+
+from warpcert.checkpoints.graph.chain import Unreadable
+from warpcert.checkpoints.graph.watching import watch
+from warpcert.errors import first_line
+from warpcert.models.architectures import hooks_of
+from warpcert.models.folded import FoldedPointNet
+from warpcert.models.foreign import ForeignNetwork
+from warpcert.models.identity import traits_of
+
+
+def read_pointnet(network: ForeignNetwork, probes: Tensor) -> FoldedPointNet:
+    """Watch two runs, on other clouds and in batches of other sizes. Both must show the very same PointNet.
+
+    The network is in eval mode, and has run on clouds of this size. The result holds for that size only.
+    """
+    _refuse_hooks(network.module)
+    few, more = network.smallest_batch, network.fixed_batch or 3
+    batches = [scale * probes[torch.arange(count) % len(probes)] for scale, count in ((1, more), (-3, few))]
+    try:
+        first, second = (watch(network.in_plain_sight, batch.clone()).finished(network.card) for batch in batches)
+    except (Unreadable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unreadable(f"code that fails when it is watched ({first_line(error)})") from error
+    traits = traits_of(network)
+    network.classify(batches[-1])
+    if not first.equals(second) or traits_of(network) != traits:
+        raise Unreadable("a computation or a state that changes from call to call")
+    return first
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    """A hook may do one thing today and another tomorrow. Those of an exported module only check its input's shape."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise Unreadable("a global forward hook")
+    for path, part in module.named_modules():
+        if any(getattr(hook, "__module__", "") != "torch.export._unlift" for hook in hooks_of(part)):
+            raise Unreadable(f"a forward hook in {path}" if path else "a forward hook")
