@@ -184,6 +184,7 @@ NEAR_MISSES = [
     (lambda m, x: m.head(F.max_pool1d(m.features(x).mT, 5).amax(2)), "windows"),
     (lambda m, x: m.head(F.max_pool1d(m.features(x).mT, 2).mean(2)), "after a max"),
     (lambda m, x: m.head(m.b(F.max_pool1d(m.features(x).mT, 2).mT).amax(1)), "between two steps"),
+    (lambda m, x: m.head((-F.max_pool1d(-m.features(x).mT, 2)).amax(2)), "changes a sign"),
     (lambda m, x: m.head(m.features(x).amax(1).softmax(1)), "after a softmax"),
     (lambda m, x: m.head(m.features(x).max(1).indices.float()), "position"),
     (lambda m, x: plain(m, x.half().float()), "float16"),

@@ -54,15 +54,17 @@ class Margins:
         batch = max(1, self._points_at_once // objects.clouds.shape[1])
         return torch.cat(map_batches(lead, batch, *self._on_device(owners, parameters))).double().cpu().numpy()
 
-    def over(self, objects: Objects, owners: np.ndarray, boxes: Boxes, jitter: float = 0.0) -> BoxBounds:
-        """With `jitter`, every coordinate of every deformed point may also be off by that much."""
+    def over(
+        self, objects: Objects, owners: np.ndarray, boxes: Boxes, jitter: float = 0.0, enough: float = np.inf
+    ) -> BoxBounds:
+        """With `jitter`, every coordinate may also be off by that much. A bound above `enough` is not improved."""
         found = BoxBounds(np.empty(boxes.rivals.shape), np.empty(boxes.low.shape), np.empty(boxes.low.shape))
         batch = self.batch_size or max(1, self._points_at_once // (objects.clouds.shape[1] * len(self.corners)))
         for exact, bounder in self.bounders.items():
             rows = np.flatnonzero(boxes.exact == exact)
             if len(rows):
                 columns = self._on_device(owners[rows], boxes.low[rows], boxes.high[rows], boxes.rivals[rows])
-                batches = map_batches(partial(self._bound, bounder, objects, jitter), batch, *columns)
+                batches = map_batches(partial(self._bound, bounder, objects, jitter, enough), batch, *columns)
                 for result, parts in zip(found, zip(*batches)):
                     result[rows] = torch.cat(parts).cpu().numpy()
         return found
@@ -78,8 +80,9 @@ class Margins:
         return np.nan_to_num(leads, nan=-np.inf)
 
     def _bound(
-        self, bounder: Bounder, objects: Objects, jitter: float, owners: Tensor, low: Tensor, high: Tensor, rivals: Tensor
+        self, bounder: Bounder, objects: Objects, jitter: float, enough: float, *boxes: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        owners, low, high, rivals = boxes
         clouds, up = objects.clouds[owners], self.network.card.up
         corners = torch.where(torch.as_tensor(self.corners, device=self.device), high[:, None], low[:, None])
         first, second, rounding = derivative_bounds(self.deformation, clouds, torch.maximum(-low, high))
@@ -87,7 +90,7 @@ class Margins:
         deformed = self.deformation(clouds[:, None], corners)
         features = bounder.features(from_z_up(deformed, up), from_z_up(radius, up).abs())
         at_corners = torch.full((*rivals.shape, len(self.corners)), torch.inf, dtype=bounder.dtype, device=self.device)
-        at_corners[rivals] = bounder.margins(features, objects.labels[owners], rivals.nonzero())
+        at_corners[rivals] = bounder.margins(features, objects.labels[owners], rivals.nonzero(), enough)
         worst = corners[torch.arange(len(corners), device=self.device), at_corners.amin(1).argmin(1)]
         return at_corners.amin(2), worst, first.norm(dim=2).mean(1) + 1e-9
 

@@ -176,7 +176,7 @@ class Verifier:
         turns = [self._take_turn(search) for search in searches]
         boxes, owners = Boxes.joined(turns), np.repeat(np.arange(len(searches)), [len(turn.low) for turn in turns])
         objects = _objects(searches)
-        bounds = self.margins.over(objects, owners, boxes, self.question.jitter)
+        bounds = self.margins.over(objects, owners, boxes, self.question.jitter, enough=0.0)
         rivals = ~(bounds.margins > 0)  # A NaN proves nothing.
         failed = np.flatnonzero(rivals.any(1))
         if not len(failed):

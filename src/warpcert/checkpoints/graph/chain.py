@@ -46,6 +46,8 @@ class Chain:
         return replace(self, shared=(*self.shared, layer), pending=None)
 
     def scaled(self, diagonal: Folded) -> "Chain":
+        if self.pooling == "max" and not self.pooled and (diagonal.weight < 0).any():
+            raise Unreadable("that changes a sign between two steps of a pool")
         if self._ends_in_a_bare_layer():
             return self._with_last(diagonal.after(self._last))
         return replace(self, pending=diagonal.after(self.pending) if self.pending else diagonal)
@@ -62,9 +64,7 @@ class Chain:
         if self.pooling not in (None, pooling):
             raise Unreadable(f"after a {self.pooling} over some of the points")
         chain = self if self.shared else self._to_a_bare_layer()
-        if pooling == "max" and chain.pending and (chain.pending.weight < 0).any():
-            if self.pooling:
-                raise Unreadable("after a change of sign between two steps of a pool")
+        if pooling == "max" and not self.pooling and chain.pending and (chain.pending.weight < 0).any():
             chain = chain._reversed_channels_negated(chain.pending)
         return replace(chain, pooling=pooling, pooled=complete)
 

@@ -21,7 +21,7 @@ def read_pointnet(network: ForeignNetwork, probes: Tensor) -> FoldedPointNet:
     few, more = network.smallest_batch, network.fixed_batch or 3
     batches = [scale * probes[torch.arange(count) % len(probes)] for scale, count in ((1, more), (-3, few))]
     try:
-        first, second = (watch(network.in_plain_sight, batch.clone()).finished(network.card) for batch in batches)
+        first, second = (watch(network.in_plain_sight, batch).finished(network.card) for batch in batches)
     except (Unreadable, torch.OutOfMemoryError):
         raise
     except Exception as error:

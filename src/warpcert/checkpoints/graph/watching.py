@@ -26,10 +26,12 @@ _BACK_DOORS = {
 _WORDS = {"mm": "matmul", "bmm": "matmul", "addmm": "linear", "max_pool2d_with_indices": "max_pool"}
 
 
+@torch.inference_mode(False)  # Only outside it does PyTorch break its operations into elementary ones.
+@torch.no_grad()
 def watch(forward: Callable[[Tensor], Tensor], clouds: Tensor) -> Chain:
     """How `forward` computes (clouds, classes) from (clouds, points, 3)."""
     count, points, _ = clouds.shape
-    watcher = _Operations()
+    watcher, clouds = _Operations(), clouds.clone()
     factors = joined([[Factor("clouds", count), Factor("points", points), Factor("channels", 3)]])
     watcher.follow(clouds, Value(Chain(), factors, clouds.shape))
     try:
@@ -51,6 +53,12 @@ def watch(forward: Callable[[Tensor], Tensor], clouds: Tensor) -> Chain:
 def _memory(tensor: Tensor) -> int | None:
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else None
+
+
+def _moves_nothing(tensor: Tensor, size: list[int], stride: list[int], storage_offset: int | None = None) -> bool:
+    """Only axes of length one get other strides."""
+    same = all(length == 1 or old == new for length, old, new in zip(size, tensor.stride(), stride))
+    return same and list(tensor.shape) == list(size) and storage_offset is None
 
 
 class _Operations(TorchDispatchMode):
@@ -93,17 +101,18 @@ class _Operations(TorchDispatchMode):
         if self.fault:
             return operation(*arguments, **keywords)
         name = operation.overloadpacket.__name__
-        is_composite = torch._C._dispatch_has_kernel(operation.name()) and operation.has_kernel_for_dispatch_key(
-            torch._C.DispatchKey.CompositeImplicitAutograd
-        )
-        if is_composite and name not in _BLIND:
-            with self:
-                return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
         if torch.Tag.nondeterministic_seeded in operation.tags:
             self.fault = f"the random operation {name}"
         if self.fault or name in _BLIND or not any(map(self.depends, tree_leaves((arguments, keywords)))):
             return operation(*arguments, **keywords)
+        if name == "as_strided_" and _moves_nothing(*arguments, **keywords):  # An adaptive mean-pool ends in this.
+            return operation(*arguments, **keywords)
+        if name == "squeeze" and self._is_unusable(arguments[0]):  # A 1-D max-pool does this to its positions.
+            return operation(*arguments, **keywords)
         return self._step(operation, arguments, keywords)
+
+    def _is_unusable(self, tensor: Tensor) -> bool:
+        return id(tensor) not in self.followed[_memory(tensor)]
 
     def _step(self, operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         in_place, before = operation._schema.is_mutable, list(arguments)
