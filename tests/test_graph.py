@@ -4,6 +4,7 @@ import copy
 import random
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -40,7 +41,9 @@ class Written(nn.Module):
 
     def features(self, x, act=F.relu):
         """(batch, points, channels)."""
-        return act(self.bn(self.b(act(self.an(self.a(x).mT).mT)).mT).mT)
+        for linear, norm in ((self.a, self.an), (self.b, self.bn)):
+            x = act(norm(linear(x).transpose(1, 2)).transpose(1, 2))
+        return x
 
     def head(self, x, act=F.relu):
         return self.d(act(self.cn(self.c(x))))
@@ -162,10 +165,8 @@ def through_a_view(m, x):
 
 
 def swallowing(m, x):
-    try:
+    with suppress(BaseException):
         x = -x if x.tolist()[0][0][0] > 99 else x
-    except BaseException:
-        pass
     return plain(m, x)
 
 
@@ -177,7 +178,10 @@ NEAR_MISSES = [
     (lambda m, x: m.head(m.features(x).amax(2)), "amax over the channels"),
     (lambda m, x: m.head(m.b(m.a(x).mT).amax(2)), "other than the channels"),
     (lambda m, x: plain(m, x.reshape(len(x), 3, -1).mT), "other than the channels|mixes"),
-    (lambda m, x: m.head(m.features(x).reshape(POINTS, -1, 24).amax(0) if len(x) == 3 else m.features(x).amax(1)), "clouds"),
+    (
+        lambda m, x: m.head(m.features(x).reshape(POINTS, -1, 24).amax(0) if len(x) == 3 else m.features(x).amax(1)),
+        "clouds",
+    ),
     (lambda m, x: plain(m, x[:, 1:]), "slice that drops"),
     (lambda m, x: plain(m, x + torch.arange(POINTS)[:, None] * 1e-9), "differs between points"),
     (lambda m, x: plain(m, x - x.mean(1, keepdim=True)), "sub on two values"),

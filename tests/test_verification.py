@@ -1,6 +1,8 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,10 +16,12 @@ from tests.helpers import Rule, randomised
 from warpcert.deformations import DEFORMATIONS
 from warpcert.models.folded import FoldedPointNet
 from warpcert.models.pointnet import PointNet
+from warpcert.ops.fallback import reference_only
 from warpcert.verification import Question, Verifier
 from warpcert.verification.boxes import Boxes
 from warpcert.verification.derivatives import derivative_bounds
 from warpcert.verification.margins import Margins, Objects
+from warpcert.verification.propagation import Bounder
 
 SWELL = wc.define_deformation("swell", lambda x, y, z, s: (x * torch.exp(s * z / 2), y - s.sin(), -z))
 SMALL = [deformation for deformation in DEFORMATIONS.values() if deformation.size(9) <= 4]
@@ -77,12 +81,33 @@ def test_bounds_enclose_dense_samples_on_random_networks(deformation, seed, widt
     )
     margins, zero = Margins(FoldedPointNet.of(network), deformation, torch.device("cpu"), None), np.zeros(1, np.int64)
     box = Boxes(low[None], high[None], np.array([[False, True, True, True]]), np.array([exact]))
-    bounds = torch.from_numpy(margins.over(Objects(cloud[None], torch.from_numpy(zero)), zero, box).margins)
+    over = partial(margins.over, Objects(cloud[None], torch.from_numpy(zero)), zero, box)
+    bounds, early = (torch.from_numpy(over(enough=enough).margins) for enough in (np.inf, -np.inf))
     with torch.no_grad():
         logits = Baseline(network).double()(deformation(cloud, samples))
     least = (logits[:, :1] - logits[:, 1:]).amin(0)
-    assert (bounds[0, 1:] <= least).all()
+    assert (bounds[0, 1:] <= least).all() and (early[0, 1:] <= least).all()
     assert width or (least - bounds[0, 1:]).max() < (1e-7 if exact else 0.1)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.01, 0.3, 3.0]), st.sampled_from([0, 0.2, 1.0]))
+def test_leaving_out_the_points_that_cannot_win_changes_no_bound(seed, width, slope):
+    generator = np.random.default_rng(seed)
+    folded = FoldedPointNet.of(randomised(PointNet(4, generator.integers(4, 40, 1 + seed % 4).tolist(), [8]), seed))
+    folded = replace(folded, shared=tuple(layer._replace(slope=slope) for layer in folded.shared))
+    bounder = Bounder(folded, torch.float64, torch.device("cpu"))
+    corners = generator.normal(size=(3, 1, 50, 3)) + width * generator.normal(size=(3, 2 ** (seed % 3), 50, 3))
+    corners, radius = torch.from_numpy(corners), torch.from_numpy(width**2 * generator.random((3, 50, 3)))
+    corners[2, 0, 7, 0] = torch.nan
+    with reference_only():
+        expected = bounder.features(corners, radius)
+    with patch.object(bounder, "_everyone", side_effect=AssertionError):
+        found = bounder.features(corners, radius)
+    assert found.radius[2, 0].isnan().all()
+    for own, other in zip(found, expected):
+        torch.testing.assert_close(own[:2], other[:2], rtol=1e-11, atol=1e-12)
+    if not width:  # All of the radius is then the allowance for rounding.
+        torch.testing.assert_close(found.radius[:2], expected.radius[:2], rtol=0.1, atol=0)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 4))

@@ -65,7 +65,14 @@ def _constant(value: Any = None, value_int: Any = None, value_ints: Any = None, 
 
 
 def _conv(
-    x: Tensor, weight: Tensor, bias: Any = None, *, kernel_shape: Any = (), strides: Any = 1, group: int = 1, **rest: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    *,
+    kernel_shape: Any = (),
+    strides: Any = 1,
+    group: int = 1,
+    **rest: Any,
 ) -> Tensor:
     _require_plain(**rest)
     return {3: F.conv1d, 4: F.conv2d}[x.ndim](x, weight, bias, strides, groups=group)
@@ -79,7 +86,9 @@ def _gemm(
     return product if c is None else product + c
 
 
-def _batch_norm(x: Tensor, *tensors: Tensor, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0) -> Tensor:
+def _batch_norm(
+    x: Tensor, *tensors: Tensor, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+) -> Tensor:
     _require(not training_mode)
     weight, bias, mean, variance = tensors
     return F.batch_norm(x, mean, variance, weight, bias, eps=epsilon)
@@ -143,6 +152,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Neg": torch.neg,
     "Relu": torch.relu,
+    "Clip": lambda x, min=None, max=None: x.clamp(*(own if own is None else float(own) for own in (min, max))),
     "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
     "MaxPool": partial(_pool, {3: F.max_pool1d, 4: F.max_pool2d}),
     "AveragePool": partial(_pool, {3: F.avg_pool1d, 4: F.avg_pool2d}),

@@ -1,9 +1,11 @@
 """TorchScript and `.pt2` files. They are programs: loading one can run any code."""
 
 import hashlib
+import io
 import warnings
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,10 +31,20 @@ def load_program(path: Path, trust: bool) -> ForeignNetwork:
     kind = program_kind(path)
     if not trust:
         raise WarpcertError(
-            f"it is {kind}, which can run any code as it loads; if you trust its source, give --trust-model"
+            f"it is {kind}, which can run any code as it loads; "
+            "if you trust its source, give --trust-model, or trust=True in Python"
         )
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        file.seek(0)
-        module = torch.jit.load(file, "cpu") if kind == _TORCHSCRIPT else torch.export.load(file).module()
-    return ForeignNetwork(module, digest=digest)
+    return _Program(path.read_bytes(), kind)
+
+
+class _Program(ForeignNetwork):
+    def __init__(self, content: bytes, kind: str | None) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            file = io.BytesIO(content)
+            module = torch.jit.load(file, "cpu") if kind == _TORCHSCRIPT else torch.export.load(file).module()
+        super().__init__(module, digest=hashlib.sha256(content).hexdigest())
+        self.source = content, kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Neither kind of module can be pickled, so a copy, or a worker, loads its own."""
+        return _Program, self.source, {"card": self.card}

@@ -53,6 +53,9 @@ MinAccuracy = Annotated[
     float | None,
     in_results(min=0, max=1, help="Exit with 1 if a smaller share of the objects is certified, as in 0.8."),
 ]
+TrustModel = Annotated[
+    bool, in_model("--trust-model", help="Load a TorchScript or .pt2 file, though it can run any code.")
+]
 
 
 def model_spec(
@@ -71,9 +74,7 @@ def model_spec(
         int | None, in_model("--k", help="Neighbours, for a DGCNN or CurveNet not trained with the default.")
     ] = None,
     pooling: Annotated[str | None, in_model(help="max or mean, for a PointNet checkpoint that does not say.")] = None,
-    trust_model: Annotated[
-        bool, in_model("--trust-model", help="Load a TorchScript or .pt2 file, though it can run any code.")
-    ] = False,
+    trust_model: TrustModel = False,
 ) -> "ModelSpec":
     from warpcert.data.classes import class_names
     from warpcert.specs import ModelSpec

@@ -27,12 +27,15 @@ from warpcert.verification import Question
 Named = TypeVar("Named", schema.ModelTable, schema.DatasetTable)
 
 
-def load_study(path: str | Path, batch_size: int | None = None) -> list[Job]:
-    """Load every model and dataset, and check every setting. Paths in the file are relative to it."""
+def load_study(path: str | Path, batch_size: int | None = None, trust: bool = False) -> list[Job]:
+    """Load every model and dataset, and check every setting. Paths in the file are relative to it.
+
+    Only with `trust` may a model be a TorchScript or `.pt2` file.
+    """
     path = Path(path)
     try:
         study = schema.Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        jobs = list(_Planner(study, path.parent, batch_size).jobs())
+        jobs = list(_Planner(study, path.parent, batch_size, trust).jobs())
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise WarpcertError(f"{path}: {faults.replace('Extra inputs are not permitted', 'unknown key')}") from error
@@ -80,8 +83,8 @@ class _Case(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, study: schema.Study, folder: Path, batch_size: int | None) -> None:
-        self.study, self.folder, self.batch_size = study, folder, batch_size
+    def __init__(self, study: schema.Study, folder: Path, batch_size: int | None, trust: bool) -> None:
+        self.study, self.folder, self.batch_size, self.trust = study, folder, batch_size, trust
         self.models, self.datasets = _by_name(study.models), _by_name(study.datasets)
         self.load_model, self.load_data = cache(ModelSpec.load), cache(self._load_data)
         for checkpoint in (checkpoint for model in study.models for checkpoint in model.checkpoints):
@@ -150,7 +153,7 @@ class _Planner:
             )
         options = case.model.model_dump(exclude={"name", "model", "weights", "checkpoints"})
         weights = table.weights and self._located(table.weights)
-        return self.load_model(ModelSpec(self._located(table.model), weights, **options))
+        return self.load_model(ModelSpec(self._located(table.model), weights, **options, trust=self.trust))
 
     def _load_data(self, name: str, expects: Card, whole_scan: WholeScan | None) -> Dataset:
         table = self.datasets[name]

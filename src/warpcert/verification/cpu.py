@@ -4,12 +4,16 @@ A point's `rows` are its corners, then its symbols, then its radius. A NaN is ne
 """
 
 import numpy as np
+from numba import njit
 
-from warpcert.ops.cpu import Array, kernel, summing_kernel
+from warpcert.ops.cpu import Array, kernel
+
+#: The allowance for rounding holds for a sum in any order, so these may be taken in vectors.
+_in_any_order = njit(fastmath={"reassoc", "contract"})
 
 
-@summing_kernel
-def _add_product(row: Array, transposed: Array, total: Array, used: Array) -> None:
+@_in_any_order
+def _add_product(row: Array, weights: Array, total: Array, used: Array) -> None:
     """Behind a ReLU most of a row is zero. The rest goes four at a time, to spare stores."""
     count = 0
     for i in range(len(row)):
@@ -19,12 +23,12 @@ def _add_product(row: Array, transposed: Array, total: Array, used: Array) -> No
         i, j, k, m = used[start], used[start + 1], used[start + 2], used[start + 3]
         a, b, c, d = row[i], row[j], row[k], row[m]
         for out in range(len(total)):
-            total[out] += a * transposed[i, out] + b * transposed[j, out] + c * transposed[k, out] + d * transposed[m, out]
+            total[out] += a * weights[i, out] + b * weights[j, out] + c * weights[k, out] + d * weights[m, out]
     for place in range(count - count % 4, count):
         i = used[place]
         a = row[i]
         for out in range(len(total)):
-            total[out] += a * transposed[i, out]
+            total[out] += a * weights[i, out]
 
 
 @kernel
@@ -115,7 +119,7 @@ def hulls(points: Array, corners: int, found: Array) -> None:
                 radius[i] = np.maximum(radius[i], abs(rows[corner, i] - centre[i]) + slack[i])
 
 
-@summing_kernel
+@_in_any_order
 def _neuron(rows: Array, weight: Array, bias: float, allowance: float, values: Array) -> float:
     """Fills in its value at each corner, and returns its radius, symbols included."""
     radius, zero = allowance, weight.dtype.type(0)

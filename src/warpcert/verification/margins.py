@@ -40,7 +40,10 @@ class Margins:
         self.deformation, self.device, self.batch_size = deformation, device, batch_size
         self.network = pointnet.network(device)
         self.fused = fuse(self.network, torch.float32)
-        self.bounders = {False: Bounder(pointnet, torch.float32, device), True: Bounder(pointnet, torch.float64, device)}
+        self.bounders = {
+            False: Bounder(pointnet, torch.float32, device),
+            True: Bounder(pointnet, torch.float64, device),
+        }
         #: (corners, parameters): whether each corner of a box is at the parameter's upper end.
         self.corners = np.array(list(itertools.product((False, True), repeat=len(deformation.parameters))))
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from warpcert.checkpoints.graph.chain import Unreadable
-from warpcert.checkpoints.graph.watching import watch
+from warpcert.checkpoints.graph.watching import BRANCH, watch
 from warpcert.errors import first_line
 from warpcert.models.architectures import hooks_of
 from warpcert.models.folded import FoldedPointNet
@@ -18,6 +18,7 @@ def read_pointnet(network: ForeignNetwork, probes: Tensor) -> FoldedPointNet:
     The network is in eval mode, and has run on clouds of this size. The result holds for that size only.
     """
     _refuse_hooks(network.module)
+    _refuse_scripts_that_read_values(network.module)
     few, more = network.smallest_batch, network.fixed_batch or 3
     batches = [scale * probes[torch.arange(count) % len(probes)] for scale, count in ((1, more), (-3, few))]
     try:
@@ -40,3 +41,12 @@ def _refuse_hooks(module: nn.Module) -> None:
     for path, part in module.named_modules():
         if any(getattr(hook, "__module__", "") != "torch.export._unlift" for hook in hooks_of(part)):
             raise Unreadable(f"a forward hook in {path}" if path else "a forward hook")
+
+
+def _refuse_scripts_that_read_values(module: nn.Module) -> None:
+    """TorchScript makes a list of a tensor without any operation that can be watched."""
+    if not isinstance(module, torch.jit.ScriptModule) or not hasattr(module, "forward"):
+        for part in module.children():
+            _refuse_scripts_that_read_values(part)
+    elif "prim::tolist" in str(module.inlined_graph):
+        raise Unreadable(BRANCH)

@@ -179,12 +179,16 @@ def _pool(x: Value, kind: str, windows: dict[int, int]) -> Value:
     return replace(x, chain=chain, factors=factors)
 
 
-def _reduction(kind: str, result: Tensor, x: Value, dim: Any = (), keepdim: bool = False, *, dtype: Any = None) -> Value:
+def _reduction(
+    kind: str, result: Tensor, x: Value, dim: Any = (), keepdim: bool = False, *, dtype: Any = None
+) -> Value:
     places = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
     return _pool(x, kind, {place: x.shape[place] for place in places})
 
 
-def _windows(kind: str, result: Tensor, x: Value, kernel: list[int], stride: Any = (), padding: Any = (), *rest: Any) -> Value:
+def _windows(
+    kind: str, result: Tensor, x: Value, kernel: list[int], stride: Any = (), padding: Any = (), *rest: Any
+) -> Value:
     """`rest` is the dilation and the rounding of a max-pool, or the rounding, a flag and the divisor of a mean."""
     windows = dict(zip((-2, -1), [kernel[0], kernel[-1]]))
     steps = dict(zip((-2, -1), [stride[0], stride[-1]])) if stride else windows

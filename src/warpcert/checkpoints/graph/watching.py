@@ -15,7 +15,7 @@ from warpcert.checkpoints.graph.axes import Factor, joined
 from warpcert.checkpoints.graph.chain import Chain, Unreadable
 from warpcert.checkpoints.graph.rules import AFTER_SOFTMAX, RULES, Value
 
-_BRANCH = "Python code that reads the clouds' values, as a branch on them does"
+BRANCH = "code that reads the clouds' values, as a branch on them does"
 #: These read a tensor's shape and type, and none of its values.
 _BLIND = ("new_zeros", "new_ones", "new_full", "new_empty", "sym_size", "sym_numel", "_assert_tensor_metadata")
 #: These reach a tensor's values without any operation.
@@ -140,7 +140,7 @@ def _apply(operation: Any, result: Any, arguments: list[Any], keywords: dict[str
     word = _WORDS.get(name, name.strip("_").removeprefix("native_"))
     values = [argument for argument in arguments if isinstance(argument, Value)]
     if name == "_local_scalar_dense":
-        raise Unreadable(_BRANCH)
+        raise Unreadable(BRANCH)
     if operation.namespace != "aten" or name not in RULES:
         raise Unreadable(f"the operation {word}")
     if len(values) != 1:
@@ -164,5 +164,5 @@ class _BackDoors(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if getattr(function, "__name__", "") in _BACK_DOORS and any(map(self.watcher.depends, arguments)):
-            self.watcher.fault = self.watcher.fault or _BRANCH
+            self.watcher.fault = self.watcher.fault or BRANCH
         return function(*arguments, **(keywords or {}))
