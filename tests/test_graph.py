@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -15,8 +15,11 @@ from torch.nn import functional as F
 
 import warpcert as wc
 from tests.helpers import randomised
+from warpcert.checkpoints.graph import Unreadable
+from warpcert.checkpoints.graph.watching import watch
 from warpcert.inference import Classifier
 from warpcert.inference.backends import Fused
+from warpcert.models import Card
 from warpcert.models.pointnet import PointNet
 from warpcert.verification.boxes import Boxes
 from warpcert.verification.margins import Margins, Objects
@@ -89,7 +92,7 @@ def two_steps(m, x):
 def by_hand(m, x):
     x = torch.einsum("bnc,oc->bon", x, m.a.weight) + m.a.bias[:, None]
     x = m.bn(m.b.weight @ m.an(x).relu() + m.b.bias[:, None])
-    x = m.c(x.amax(-1).relu())
+    x = m.c(torch.max(x.amax(-1), torch.zeros(24)))
     return m.d(((x - m.cn.running_mean) / (m.cn.running_var + m.cn.eps).sqrt() * m.cn.weight + m.cn.bias).relu())
 
 
@@ -175,6 +178,7 @@ NEAR_MISSES = [
     (lambda m, x: m.head(m.features(x, F.gelu).amax(1)), "gelu"),
     (lambda m, x: m.head(m.features(x, F.relu6).amax(1)), "hardtanh"),
     (lambda m, x: m.head(m.features(x, partial(F.leaky_relu, negative_slope=-0.5)).amax(1)), "slope of -0.5"),
+    (lambda m, x: m.head(m.features(x).maximum(torch.arange(24) * -1e-9).amax(1)), "maximum that is not a ReLU"),
     (lambda m, x: m.head(m.features(x).amax(2)), "amax over the channels"),
     (lambda m, x: m.head(m.b(m.a(x).mT).amax(2)), "other than the channels"),
     (lambda m, x: plain(m, x.reshape(len(x), 3, -1).mT), "other than the channels|mixes"),
@@ -213,6 +217,59 @@ def test_a_near_miss_is_never_taken_for_a_pointnet(model, named):
         wc.verify(model, CLOUDS[0], "rotation-x", 0.01)
     classifier = Classifier(model)
     assert classifier.backends(POINTS) == [classifier.reference] and len(classifier(CLOUDS)) == len(CLOUDS)
+
+
+def random_step(generator):
+    """Every axis has 4 elements or a divisor, so that an operation on the wrong one still runs."""
+    a, b, slope = *generator.choice([-1, -1, -2, 1], 2).tolist(), generator.choice([0, 0.25])
+    weight, vector = torch.from_numpy(generator.normal(size=(4, 4))), torch.from_numpy(generator.normal(size=4))
+    steps = [
+        lambda x: F.linear(x, weight, vector),
+        lambda x: F.conv1d(x, weight[..., None], vector),
+        lambda x: weight @ x,
+        lambda x: F.batch_norm(x, vector, weight[0].abs(), weight[1], weight[2]),
+        lambda x: F.leaky_relu(x, slope),
+        lambda x: x.relu_(),
+        lambda x: vector - x,
+        lambda x: x * vector[:, None],
+        lambda x: x / vector,
+        lambda x: -x,
+        lambda x: x.transpose(a, b),
+        lambda x: x.transpose(-1, -2),
+        lambda x: x.reshape(4, -1, 4),
+        lambda x: F.max_pool1d(x, 2),
+        lambda x: F.max_pool1d(x.mT, 2).mT,
+        lambda x: F.avg_pool1d(x.mT, 2).mT,
+        lambda x: x.amax(a, keepdim=True),
+        lambda x: x.sum(a),
+    ]
+    return steps[generator.integers(len(steps))]
+
+
+def test_whatever_is_read_from_a_random_program_computes_what_the_program_does():
+    """Without the comparison of logits that would catch a wrong reading."""
+    generator, clouds, read = np.random.default_rng(0), torch.randn(4, 4, 3, dtype=torch.float64), 0
+    lift = torch.randn(3, 4, dtype=torch.float64)
+    for trial in range(1500):
+        pool = (partial(torch.amax, dim=1), partial(torch.mean, dim=1))[trial % 3 == 0]
+        steps = [random_step(generator) for _ in range(generator.integers(7))]
+        steps.insert(generator.integers(len(steps) // 2, len(steps) + 1), pool)
+
+        def program(x, steps=steps):
+            return reduce(lambda value, step: step(value), steps, x @ lift).reshape(4, -1)
+
+        try:
+            expected, pointnet = program(clouds), watch(program, clouds).finished(Card())
+        except (Unreadable, RuntimeError, IndexError, ValueError):
+            continue
+        x, read = clouds, read + 1
+        for layer in pointnet.shared:
+            x = F.leaky_relu(F.linear(x, layer.weight, layer.bias), layer.slope)
+        x = x.amax(1) if pointnet.pooling == "max" else x.mean(1)
+        for layer in pointnet.head:
+            x = F.leaky_relu(F.linear(x, layer.weight, layer.bias), layer.slope)
+        torch.testing.assert_close(x, expected)
+    assert read > 300
 
 
 def test_verify_compares_what_it_read_with_the_real_network_on_each_object():

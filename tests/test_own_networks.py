@@ -2,8 +2,9 @@
 
 import copy
 import pickle
-from argparse import Namespace
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,8 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import warpcert as wc
+from benchmarks.own import SmallTransformer
 from tests.helpers import MODELNET, SHARED, needs_shared
-from tests.test_graph import CLOUDS, POINTS, TWIST, Written, convolutions, images, original, plain, rows
+from tests.test_graph import CLOUDS, POINTS, TWIST, Written, by_hand, convolutions, images, original, plain, rows
 from warpcert.inference import Classifier
 from warpcert.study.definition import load_study
 
@@ -37,7 +39,9 @@ def to_onnx(function, batch=None, path="model.onnx"):
     return path
 
 
-@pytest.mark.parametrize(("function", "batch"), [(plain, 1), (convolutions, None), (images, 4), (rows, 1)])
+@pytest.mark.parametrize(
+    ("function", "batch"), [(plain, 1), (convolutions, None), (images, 4), (rows, 1), (by_hand, 2)]
+)
 def test_an_onnx_pointnet_is_one(function, batch):
     model = wc.load_model(to_onnx(function, batch))
     assert model.card.points == POINTS
@@ -142,12 +146,16 @@ def test_a_script_that_reads_the_values_is_no_pointnet():
         wc.verify(torch.jit.script(Peeking()), CLOUDS[0], "rotation-x", 0.1)
 
 
-def test_weights_are_found_under_any_one_prefix(caplog):
+def test_weights_are_found_under_any_one_prefix(caplog, monkeypatch):
+    home = "lightning.fabric.utilities.data"
+    settings = type("AttributeDict", (dict,), {"__module__": home})
+    for name in ("lightning", home):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(AttributeDict=settings))
     Path("mine.py").write_text("from tests.test_graph import *\nbuild = lambda: Written(plain).requires_grad_(False)")
     trained = Written(plain)
     nn.init.normal_(trained.d.weight)
     state = {f"net.backbone.{name}": value for name, value in trained.state_dict().items()}
-    saved = {"state_dict": state | {"loss.weight": torch.ones(4)}, "hyper_parameters": Namespace(num_points=POINTS)}
+    saved = {"state_dict": state | {"loss.weight": torch.ones(4)}, "hyper_parameters": settings(num_points=POINTS)}
     torch.save(saved, "last.ckpt")
     model = wc.load_model("mine:build", "last.ckpt")
     assert model(CLOUDS).equal(trained(CLOUDS)) and model.card.points == POINTS and "loss.weight" in caplog.text
@@ -213,3 +221,8 @@ def test_a_message_passing_network_gets_the_batch_that_its_own_loader_makes():
     assert wc.SmoothedClassifier(model, TWIST).certify(CLOUDS[0], 100).radius > 0
     with pytest.raises(wc.WarpcertError, match="cannot bound a network with the operation"):
         wc.verify(model, CLOUDS[0], "rotation-x", 0.1)
+
+
+def test_faster_products_change_a_modules_logits_by_rounding_only():
+    model, clouds = SmallTransformer().eval(), torch.randn(4, 64, 3)
+    assert Classifier(model).plain_logits(clouds) == pytest.approx(model(clouds).detach().numpy(), abs=1e-5)

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from warpcert.errors import WarpcertError, first_line
 from warpcert.models.calling import Call, calls_to_try, exported_shape
 from warpcert.models.network import Card, Network
+from warpcert.models.products import FasterProducts
 
 
 class ForeignNetwork(Network):
@@ -29,6 +30,7 @@ class ForeignNetwork(Network):
         self.card = Card(points=self.fixed_points)
         self._call: Call | None = None
         self._squeezes = False
+        self._with_faster_products = FasterProducts()
 
     @property
     def owner(self) -> nn.Module:
@@ -65,6 +67,9 @@ class ForeignNetwork(Network):
         return self._in_its_layout(points)
 
     def classify(self, points: Tensor) -> Tensor:
+        return self._with_faster_products(self._in_its_batches, points)
+
+    def _in_its_batches(self, points: Tensor) -> Tensor:
         if self.fixed_batch:
             spare = points[-1:].expand(-len(points) % self.fixed_batch, -1, -1)
             batches = torch.cat([points, spare]).split(self.fixed_batch)
@@ -85,7 +90,7 @@ class ForeignNetwork(Network):
             if not isinstance(self.module, torch.jit.ScriptModule):
                 raise
         self.fixed_batch = 1  # Tracing often bakes in the single cloud that it was shown.
-        return self.classify(points)
+        return self._in_its_batches(points)
 
     def _in_its_layout(self, points: Tensor) -> Tensor:
         failures = []

@@ -157,6 +157,11 @@ def _clamp(result: Tensor, x: Value, low: Any = None, high: Any = None) -> Value
     return _leaky_relu(result, _followed(x), 0.0)
 
 
+def _maximum(result: Tensor, left: Any, right: Any) -> Value:
+    x, constant = (left, right) if isinstance(left, Value) else (right, left)
+    return _clamp(result, x, _for_each_channel(result, x, constant).abs().max().item())
+
+
 def _pool(x: Value, kind: str, windows: dict[int, int]) -> Value:
     """Over runs of this length, side by side, along each of these axes."""
     axes, count = x.axes(), math.prod(windows.values())
@@ -263,6 +268,7 @@ RULES: dict[str, Rule] = {
     "div": _quotient,
     "relu": partial(_leaky_relu, slope=0.0),
     "leaky_relu": _leaky_relu,
+    "maximum": _maximum,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "amax": partial(_reduction, "max"),

@@ -17,7 +17,7 @@ from warpcert.checkpoints.graph.rules import AFTER_SOFTMAX, RULES, Value
 
 BRANCH = "code that reads the clouds' values, as a branch on them does"
 #: These read a tensor's shape and type, and none of its values.
-_BLIND = ("new_zeros", "new_ones", "new_full", "new_empty", "sym_size", "sym_numel", "_assert_tensor_metadata")
+_BLIND = ("zeros_like", "new_zeros", "new_ones", "new_full", "new_empty", "_assert_tensor_metadata")
 #: These reach a tensor's values without any operation.
 _BACK_DOORS = {
     *("tolist", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "storage"),
