@@ -73,7 +73,7 @@ class FoldedPointNet:
 
     @cached_property
     def _state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, layers in (("shared", self.shared), ("head", self.head)):
             for position, layer in enumerate(layers):
                 ones = torch.ones_like(layer.bias, dtype=torch.float32)
