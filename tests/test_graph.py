@@ -183,7 +183,7 @@ NEAR_MISSES = [
     (lambda m, x: m.head(m.b(m.a(x).mT).amax(2)), "other than the channels"),
     (lambda m, x: plain(m, x.reshape(len(x), 3, -1).mT), "other than the channels|mixes"),
     (
-        lambda m, x: m.head(m.features(x).reshape(POINTS, -1, 24).amax(0) if len(x) == 3 else m.features(x).amax(1)),
+        lambda m, x: m.head(m.features(x).reshape(POINTS, -1, 24).amax(0) if len(x) > 99 else m.features(x).amax(1)),
         "clouds",
     ),
     (lambda m, x: plain(m, x[:, 1:]), "slice that drops"),

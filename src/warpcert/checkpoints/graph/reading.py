@@ -19,7 +19,8 @@ def read_pointnet(network: ForeignNetwork, probes: Tensor) -> FoldedPointNet:
     """
     _refuse_hooks(network.module)
     _refuse_scripts_that_read_values(network.module)
-    few, more = network.smallest_batch, network.fixed_batch or 3
+    # The larger batch is as large as a CPU would give it, since its code may ask how many clouds there are.
+    few, more = network.smallest_batch, network.fixed_batch or max(3, min(256, 2**13 // probes.shape[1]))
     batches = [scale * probes[torch.arange(count) % len(probes)] for scale, count in ((1, more), (-3, few))]
     try:
         first, second = (watch(network.in_plain_sight, batch).finished(network.card) for batch in batches)
