@@ -126,6 +126,7 @@ def test_a_program_is_named_and_loaded_only_with_trust(name, kind, exported, cli
     for file, message in (("study.toml", "--trust-model"), ("bold.toml", "trust: unknown key")):
         with pytest.raises(wc.WarpcertError, match=message):
             load_study(file)
+    assert "jitter 0.01" in cli("study study.toml --trust-model").out
     [job] = load_study("study.toml", trust=True)
     # Workers get their network by pickle.
     behaves_like_the_original(pickle.loads(pickle.dumps(copy.deepcopy(job.network))))

@@ -87,6 +87,7 @@ def run_study(
     ray: str | None = None,
     batch_size: int | None = None,
     allow_low_accuracy: bool = False,
+    trust: bool = False,
 ) -> Results:
     """Run a study file.
 
@@ -98,7 +99,9 @@ def run_study(
         ray: Run on Ray: `local`, `auto` or `host:port`.
         batch_size: Clouds evaluated at once. It changes no result.
         allow_low_accuracy: Go on even if clean accuracy is near chance.
+        trust: Load models from TorchScript and `.pt2` files, though they can run any code.
     """
     from warpcert.study.definition import load_study  # Its schema is slow to build, and a sweep needs none.
 
-    return Results(run_jobs(load_study(path, batch_size), Execution(out, shard, device, ray, allow_low_accuracy)))
+    jobs = load_study(path, batch_size, trust)
+    return Results(run_jobs(jobs, Execution(out, shard, device, ray, allow_low_accuracy)))

@@ -24,6 +24,7 @@ def study(
     ] = False,
     ray: Annotated[str | None, in_hardware(metavar="ADDRESS", help="Run on Ray: local, auto or host:port.")] = None,
     batch_size: options.BatchSize = None,
+    trust_model: options.TrustModel = False,
 ) -> None:
     """Run many models, datasets and deformations; resumable.
 
@@ -33,7 +34,7 @@ def study(
     from warpcert.study.definition import load_study
     from warpcert.study.runner import run_jobs
 
-    jobs = load_study(file, batch_size)
+    jobs = load_study(file, batch_size, trust_model)
     if dry_run:
         _show_costs(file, jobs, where)
         return
