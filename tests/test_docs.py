@@ -42,6 +42,7 @@ def test_each_example_in_the_manual_runs(page, cli):
     write_modelnet("modelnet40", 4)
     scan = trimesh.PointCloud(trimesh.sample.sample_surface(everyday_meshes()["chair"], 2000, seed=0)[0])
     scan.export("chair.ply")
+    everyday_meshes()["chair"].export("chair.off")
     scan.apply_translation((0.01, 0, 0)).export("chair-moved.ply")
     variables = {}
     for language, text in blocks(page):
@@ -89,14 +90,14 @@ def test_the_manual_has_every_json_field(cli):
         assert not missing_from("reference.md", record)
 
 
-def test_a_network_of_ones_own_is_certified_improved_and_gated(cli):
+def test_a_network_of_ones_own_is_trained_certified_and_deployed(cli):
     shutil.copytree(EXAMPLES / "own_network", ".", dirs_exist_ok=True)
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    subprocess.run(["sh", "job.sh"], env=environment, check=True)
-    rows = list(csv.DictReader(Path("tilt.csv").read_text().splitlines()))
-    assert len(rows) == 24 and {row["certified"] for row in rows} == {"True", "False"}
-    regressed = "certify scans --up y --model network:build --weights plain.safetensors --deformation rotation-xyz"
-    assert cli(f"{regressed} --radius 10deg --min-accuracy 0.9").code == 1
+    printed = subprocess.run(["sh", "job.sh"], env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = list(csv.DictReader(Path("safe.csv").read_text().splitlines()))
+    assert len(rows) == 24 and printed.splitlines()[-1].startswith("brace (")
+    too_far = "certify scans --up y --model network:build --weights robust.safetensors --radius 30deg+1mm"
+    assert cli(f"{too_far} --deformation rotation-xyz+jitter --sigma 0.3+90mm --min-accuracy 0.9").code == 1
 
 
 @pytest.mark.parametrize(("study", "deformation"), [("compare/study.toml", "shearing"), ("laptop.toml", "tapering")])

@@ -43,6 +43,18 @@ def test_logits_match_upstream(layout, inputs):
             )
 
 
+@pytest.mark.parametrize("layout", ["pointnet-tnet", "pointnet2-ssg", "pointnet2-msg"])
+def test_logits_with_normals_match_upstream(layout):
+    upstream = UPSTREAM[layout]["normals"]
+    wider = {name: seeded_tensor(name, shape) for name, shape in upstream["shapes"].items()}
+    network = loaded(upstream_state(layout) | wider, up="z")
+    cloud = torch.tensor(np.random.RandomState(0).normal(0, (0.2, 0.35, 0.1, 0.6, 0.6, 0.6), (1, 1024, 6))).float()
+    with torch.no_grad():
+        for form in (network, fuse(network, torch.float32)):
+            torch.testing.assert_close(form(cloud).log_softmax(1), torch.tensor(upstream["logits"]), atol=5e-5, rtol=0)
+    assert network.card.features == ("normals",)
+
+
 @pytest.mark.parametrize("wrapper", ["model_param", "model_state_dict", "state_dict"])
 def test_wrappers_prefixes_and_numpy_scalars(wrapper):
     state = upstream_state("pointnet")
@@ -87,9 +99,7 @@ def test_classes_and_widths_come_from_the_shapes_and_defaults_can_be_overridden(
         ("pointnet", {"mlp3.0.weight": torch.ones(512, 9)}, "does not fit"),
         ("pointnet", {"mlp3.0.bias": torch.full((512,), torch.nan)}, "NaN"),
         ("pointnet", {"mlp1.0.weight": None}, "match no known network"),
-        ("pointnet-tnet", {"feat.conv1.weight": torch.ones(64, 6, 1)}, "normals"),
-        ("pointnet2-ssg", {"sa1.mlp_convs.0.weight": torch.ones(64, 6, 1, 1)}, "normals"),
-        ("pointnet2-msg", {"sa1.conv_blocks.0.0.weight": torch.ones(32, 6, 1, 1)}, "normals"),
+        ("pointnet2-ssg", {"sa1.mlp_convs.0.weight": torch.ones(64, 4, 1, 1)}, "takes 4 values .* --features"),
     ],
 )
 def test_loading_is_strict(layout, change, message):

@@ -27,6 +27,7 @@ from torch import Tensor
 from warpcert.checkpoints.graph import Unreadable
 from warpcert.deformations import Deformation, is_built_in
 from warpcert.errors import WarpcertError, first_line
+from warpcert.features import NORMALS, WIDTHS, Features
 from warpcert.models import Card, Network
 from warpcert.models.architectures import alterations
 from warpcert.models.pointnet import PointNet
@@ -43,21 +44,27 @@ _ROUNDING, _NEIGHBOUR_SWAP = 1e-4, 2e-2
 _SCALE = 8.0
 
 
-def probe_clouds(points: int, count: int) -> Tensor:
+def probe_clouds(points: int, count: int, features: Features = ()) -> Tensor:
     """Seeded surfaces between a sphere and a box, of many proportions. Being fixed, they keep runs repeatable."""
     seeded = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float32, "device": "cpu"}
     directions = torch.randn(count, points, 3, **seeded)  # type: ignore[call-overload]
     roundness = torch.rand(count, 1, 1, **seeded)  # type: ignore[call-overload]
     proportions = 0.05 + 0.7 * torch.rand(count, 1, 3, **seeded)  # type: ignore[call-overload]
     size = torch.lerp(directions.abs().amax(2, keepdim=True), directions.norm(dim=2, keepdim=True), roundness)
-    return directions / size * proportions
+    columns = [directions / size * proportions]
+    for feature in features:
+        values = torch.rand(count, points, WIDTHS[feature], **seeded)  # type: ignore[call-overload]
+        columns.append(directions / directions.norm(dim=2, keepdim=True) if feature == NORMALS else values)
+    return torch.cat(columns, 2)
 
 
-def check_deformation(deformation: Deformation, sigmas: Iterable[float], cloud: Tensor | None = None) -> None:
+def check_deformation(
+    deformation: Deformation, sigmas: Iterable[float], cloud: Tensor | None = None, features: Features = ()
+) -> None:
     """Try a user's deformation at each σ: on `cloud`, or on probe clouds, among clouds of other sizes."""
     if is_built_in(deformation):
         return
-    own = probe_clouds(16, _TRIALS) if cloud is None else cloud.expand(_TRIALS, -1, -1)
+    own = probe_clouds(16, _TRIALS) if cloud is None else cloud[:, :3].expand(_TRIALS, -1, -1)
     clouds = torch.cat([own, 3 * own[:1] + 1, own[:1] / 3]).double()
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     size = deformation.size(clouds.shape[1])
@@ -68,6 +75,8 @@ def check_deformation(deformation: Deformation, sigmas: Iterable[float], cloud: 
             for scale in _SIGMAS:
                 first, second = scale * sigma * draw(2, len(clouds), size).clamp(-1, 1)
                 _check_one_by_one(deformation, clouds, first)
+                if NORMALS in features:
+                    _check_point_by_point(deformation, clouds, first)
                 if deformation.additive:
                     _check_additive(deformation, clouds[:_TRIALS], first[:_TRIALS], second[:_TRIALS])
     except WarpcertError:
@@ -83,6 +92,13 @@ def _check_one_by_one(deformation: Deformation, clouds: Tensor, parameters: Tens
             f"what {deformation.name} does to a cloud depends on the rest of its batch, or on chance, which voids the "
             "proof; reduce over a cloud's own points only, as in z.abs().amax(-1, keepdim=True)"
         )
+
+
+def _check_point_by_point(deformation: Deformation, clouds: Tensor, parameters: Tensor) -> None:
+    """Only then has it a Jacobian at each point."""
+    alone = deformation(clouds[:, :, None], parameters[:, None])[:, :, 0]
+    if not _close(deformation(clouds, parameters), alone):
+        raise WarpcertError(f"{deformation.name} moves a point by what the others are, so normals cannot follow it")
 
 
 def _check_additive(deformation: Deformation, clouds: Tensor, first: Tensor, second: Tensor) -> None:
@@ -131,7 +147,8 @@ def check_independent(forward: Forward, clouds: Tensor) -> None:
     """Every cloud of the batch must get the same logits among unlike clouds, and the same alone."""
     check_repeatable(forward, clouds)
     together, count = forward(clouds), len(clouds)
-    unlike = 3 * probe_clouds(clouds.shape[1], count).to(clouds.device) * clouds.abs().max() + 1
+    shapes = probe_clouds(clouds.shape[1], count).repeat(1, 1, clouds.shape[2])[..., : clouds.shape[2]]
+    unlike = 3 * shapes.to(clouds.device) * clouds.abs().max() + 1
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     for kept in order.tensor_split(min(2, count)):
         mixed = unlike.index_copy(0, kept.to(clouds.device), clouds[kept])
@@ -152,6 +169,7 @@ def check_scale(points: Tensor, card: Card, on_purpose: bool = False) -> None:
     """A model trained on unit objects answers nonsense in millimetres. `on_purpose`: normalising was turned off."""
     if not card.wants_normalising or not (card.normalization or card.layout):
         return
+    points = points[:, :3]
     centre = points.mean(0)
     size, offset = float((points - centre).norm(dim=1).max()), float(centre.norm())
     if 1 / _SCALE < size < _SCALE and offset < _SCALE:

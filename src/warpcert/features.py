@@ -35,6 +35,11 @@ def columns_of(features: Features) -> dict[str, slice]:
     }
 
 
+def is_a_width(size: int | None) -> bool:
+    """Could so many columns be x, y, z and some features?"""
+    return size in (3, 4, 6, 7, 9, 10)
+
+
 def described(features: Features) -> str:
     return f"(points, {width_of(features)})" + (f" for x, y, z and {', '.join(features)}" if features else "")
 
@@ -42,4 +47,4 @@ def described(features: Features) -> str:
 def check_same(loaded: Features, needed: Features) -> None:
     if loaded != needed:
         has, takes = (", ".join(features) or "no features" for features in (loaded, needed))
-        raise WarpcertError(f"the model takes {takes}, and the data has {has}; load it with features={list(needed)}")
+        raise WarpcertError(f"the model takes {takes}, and the data has {has}; load both with the same features")

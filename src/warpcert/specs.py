@@ -14,6 +14,8 @@ from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
 from warpcert.data.loading import load_dataset, load_in_frames
 from warpcert.data.scan import Scan, as_scan
+from warpcert.errors import WarpcertError
+from warpcert.features import Features, check_same
 from warpcert.models import Card, Network
 from warpcert.smoothing.whole_scan import WholeScan
 
@@ -33,6 +35,7 @@ class ModelSpec:
     pooling: str | None = None
     #: Only the caller grants this, never a study file.
     trust: bool = False
+    features: str | tuple[str, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -51,6 +54,8 @@ class ModelSpec:
             facts += [
                 f"{name} {value} (--{name})" for name, value in network.settings.items() if name in ("k", "pooling")
             ]
+            if card.features:
+                facts.append(f"{','.join(card.features)} after x, y, z (--features)")
             if card.classes:
                 facts.append(f"classes {card.classes[0]} to {card.classes[-1]} (--classes)")
             log.info(f"{card.layout}. The file cannot tell all of these, so check them: {', '.join(facts)}.")
@@ -84,28 +89,32 @@ class DataSpec:
         Clouds that are already in memory keep their points and their scale.
         """
         if whole_scan and whole_scan.points and whole_scan.normalization:
-            scans = self._scans(whole_scan.points).as_scans(whole_scan.points, whole_scan.normalization)
+            scans = self._scans(whole_scan.points, card.features).as_scans(whole_scan.points, whole_scan.normalization)
+            check_same(scans.features, card.features)
             return scans.adapted(None, card.classes)
+        if any(isinstance(own, Scan) for own in (self.source if isinstance(self.source, list) else [self.source])):
+            raise WarpcertError("a Scan needs whole_scan=True; otherwise, use load_cloud")
         if isinstance(self.source, Dataset):
             data = self.source
         elif isinstance(self.source, Cloud):
             data = Dataset([self.source], [None], [0], name=self.source.name)
         elif self.files:
-            data = self.load(card.points, card.wants_normalising)
+            data = self.load(card.points, card.features, card.wants_normalising)
         else:
-            data = self.load(None, normalize=False)
+            data = self.load(None, card.features, normalize=False)
+        check_same(data.features, card.features)
         chosen = bool(self.files) or isinstance(self.source, Dataset | Cloud)
         assumptions.check_scale(data.clouds[0].points, card, on_purpose=chosen)
         return data.adapted(card.normalization, card.classes)
 
-    def _scans(self, points: int) -> Dataset:
+    def _scans(self, points: int, features: Features) -> Dataset:
         if isinstance(self.source, Dataset):
             return self.source
         given = self.source if isinstance(self.source, list) else [self.source]
         if given and all(isinstance(own, Scan | Cloud) for own in given):
-            clouds = [as_scan(own).as_cloud(1, "sphere") for own in given]
+            clouds = [as_scan(own, features=features).as_cloud(1, "sphere") for own in given]
             return Dataset(clouds, [None] * len(clouds), range(len(clouds)), name=clouds[0].name or "data")
-        return self.load(points, whole_scan=True)
+        return self.load(points, features, whole_scan=True)
 
     def load_in_frames(self, frame_for: Callable[[str], Frame], card: Card) -> Dataset:
         """Load each object as it was when it was certified."""
@@ -118,12 +127,18 @@ class DataSpec:
             columns=self.columns,
             up=self.up,
             seed=self.seed,
+            features=card.features,
         )
         return data.adapted(None, card.classes)
 
-    def load(self, points: int | None, normalize: bool = True, whole_scan: bool = False) -> Dataset:
+    def load(
+        self, points: int | None, features: Features = (), normalize: bool = True, whole_scan: bool = False
+    ) -> Dataset:
         data = load_dataset(
-            points=points, whole_scan=whole_scan, **vars(replace(self, normalize=self.normalize and normalize))
+            points=points,
+            features=features,
+            whole_scan=whole_scan,
+            **vars(replace(self, normalize=self.normalize and normalize)),
         )
         frames = [cloud.frame for cloud in data.clouds]
         dropped = sum(frame.dropped for frame in frames)

@@ -84,7 +84,9 @@ class _Group:
         source = Source(self.clouds, smoothing, self.classifier.device)
         size, all_extents = source.size, [extent_of(cloud, smoothing) for cloud in self.clouds]
         for cloud in self.clouds:
-            assumptions.check_deformation(smoothing.deformation, {chain[0].sigma, chain[-1].sigma}, cloud.points)
+            assumptions.check_deformation(
+                smoothing.deformation, {chain[0].sigma, chain[-1].sigma}, cloud.points, smoothing.features
+            )
         classes = self.classifier.classes(size)
 
         def on_some(objects: Sequence[int], vote: Vote) -> list[Result]:

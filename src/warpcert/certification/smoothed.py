@@ -49,7 +49,7 @@ class SmoothedClassifier(nn.Module):
         self._options = {"batch_size": batch_size, "precision": precision}
         self._classifier: Classifier | None = Classifier(model, device, batch_size, precision)
         self.model, card = self._classifier.network, self._classifier.card
-        self.smoothing = smoothing.fitted(card.points or DEFAULT_POINTS, card.normalization)
+        self.smoothing = smoothing.fitted(card.points or DEFAULT_POINTS, card.normalization, card.features)
         # It follows `to`, even where the model has no weights.
         self.register_buffer("_place", torch.empty(0, device=self._classifier.device), persistent=False)
         self.register_load_state_dict_post_hook(_forget_classifier)
@@ -150,12 +150,12 @@ class SmoothedClassifier(nn.Module):
 
     def _input(self, given: Any) -> Cloud:
         if self.smoothing.whole_scan:
-            cloud = as_scan(given).as_cloud(1, "sphere")
+            cloud = as_scan(given, features=self.smoothing.features).as_cloud(1, "sphere")
             check_proportion(self.smoothing, cloud)
             return cloud
         if isinstance(given, Scan):
             raise WarpcertError("a Scan needs a smoothing made with whole_scan=True; for this one, use load_cloud")
-        cloud = as_cloud(given)
+        cloud = as_cloud(given, self.smoothing.features)
         assumptions.check_scale(cloud.points, self.classifier.card, on_purpose=isinstance(given, Cloud))
         return cloud
 

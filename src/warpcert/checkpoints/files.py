@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from warpcert.checkpoints.programs import program_kind
 from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError
+from warpcert.features import checked_features
 from warpcert.models import Card, as_network
 from warpcert.models.foreign import ForeignNetwork
 from warpcert.models.network import TrainingNoise
@@ -142,7 +143,9 @@ def _read_safetensors(path: Path) -> Checkpoint:
 def _card(fields: dict[str, Any]) -> Card:
     card, noise = Card(**fields), fields["noise"]
     noise = noise and TrainingNoise(**noise | {"sigma": tuple(noise["sigma"])})
-    return replace(card, classes=card.classes and tuple(card.classes), noise=noise)
+    return replace(
+        card, classes=card.classes and tuple(card.classes), noise=noise, features=checked_features(card.features)
+    )
 
 
 def _read_pickled(path: Path) -> Checkpoint:

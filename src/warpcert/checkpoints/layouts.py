@@ -25,6 +25,7 @@ class Translation:
     def __init__(self, upstream: dict[str, Tensor]) -> None:
         self.left = {key: tensor for key, tensor in upstream.items() if not key.endswith("num_batches_tracked")}
         self.ours: dict[str, Tensor] = {}
+        self.channels = 3
 
     def take(self, key: str) -> Tensor:
         if key not in self.left:
@@ -48,11 +49,10 @@ class Translation:
         """Move an MLP's first `count` inputs to the end."""
         self.ours[f"{name}.0.linear.weight"] = self.ours[f"{name}.0.linear.weight"].roll(-count, 1)
 
-    def refuse_normals(self, key: str, coordinates: int = 3) -> None:
-        if key in self.left and self.left[key].shape[1] == 2 * coordinates:
-            raise WarpcertError(
-                "it was trained on points with normals; warpcert certifies networks that take only x, y, z"
-            )
+    def note_channels(self, key: str, copies: int = 1) -> None:
+        """From the first layer, which takes so many copies of a point."""
+        if key in self.left:
+            self.channels = self.left[key].shape[1] // copies
 
     def numbered(self, linear: str, norm: str) -> list[Names]:
         """Layers 0, 1, ... of a pattern, for as long as they exist."""
@@ -71,7 +71,7 @@ def _sequential(*prefixes: str) -> list[Names]:
 
 
 def _pointnet(move: Translation) -> Built:
-    move.refuse_normals("mlp1.0.weight")
+    move.note_channels("mlp1.0.weight")
     places = ((1, 0), (1, 3), (2, 0), (2, 3), (2, 6))
     shared = move.mlp("shared", [(f"mlp{part}.{place}", f"mlp{part}.{place + 1}") for part, place in places])
     *head, classes = move.mlp("head", [("mlp3.0", "mlp3.1"), ("mlp3.3", "mlp3.5"), ("mlp3.7", None)])
@@ -86,7 +86,7 @@ def _tnet_pointnet(move: Translation) -> Built:
     def convolutions(prefix: str) -> list[Names]:
         return [(f"{prefix}.conv{n}", f"{prefix}.bn{n}") for n in (1, 2, 3)]
 
-    move.refuse_normals("feat.conv1.weight")
+    move.note_channels("feat.conv1.weight")
     for ours, upstream in (("input_transform", "feat.stn"), ("feature_transform", "feat.fstn")):
         move.mlp(f"{ours}.shared", convolutions(upstream))
         move.mlp(f"{ours}.head", _fully_connected(f"{upstream}.", first_norm=4))
@@ -96,7 +96,7 @@ def _tnet_pointnet(move: Translation) -> Built:
 
 
 def _geometric_pointnet2(move: Translation) -> Built:
-    move.refuse_normals("sa1_module.conv.local_nn.0.0.weight")
+    move.note_channels("sa1_module.conv.local_nn.0.0.weight")
     levels: list[Level] = []
     for level, (share, radius) in enumerate([(0.5, 0.2), (0.25, 0.4)]):
         widths = move.mlp(f"levels.{level}.scales.0.mlp", move.geometric(f"sa{level + 1}_module.conv.local_nn"))
@@ -120,7 +120,7 @@ def _finish_pointnet2(move: Translation, levels: list[Level]) -> Built:
 
 
 def _ssg(move: Translation) -> Built:
-    move.refuse_normals("sa1.mlp_convs.0.weight")
+    move.note_channels("sa1.mlp_convs.0.weight")
     levels: list[Level] = [
         (centres, [(radius, neighbours, _single_scale(move, f"levels.{level}.scales.0.mlp", f"sa{level + 1}"))])
         for level, (centres, radius, neighbours) in enumerate([(512, 0.2, 32), (128, 0.4, 64)])
@@ -129,7 +129,7 @@ def _ssg(move: Translation) -> Built:
 
 
 def _msg(move: Translation) -> Built:
-    move.refuse_normals("sa1.conv_blocks.0.0.weight")
+    move.note_channels("sa1.conv_blocks.0.0.weight")
     levels: list[Level] = []
     for level, (centres, smallest, counts) in enumerate([(512, 0.1, (16, 32, 128)), (128, 0.2, (32, 64, 128))]):
         balls = []
@@ -141,9 +141,9 @@ def _msg(move: Translation) -> Built:
 
 
 def _geometric_dgcnn(move: Translation) -> Built:
-    move.refuse_normals("conv1.nn.0.0.weight", 6)
+    move.note_channels("conv1.nn.0.0.weight", copies=2)
     blocks = [move.mlp(f"blocks.{block}.mlp", move.geometric(f"conv{block + 1}.nn")) for block in range(2)]
-    for block, width in enumerate([3, blocks[0][-1]]):
+    for block, width in enumerate([move.channels, blocks[0][-1]]):
         move.rotate_inputs(f"blocks.{block}.mlp", width)  # The centre comes before the offset.
     [embedding] = move.mlp("shared", [("lin1.0.0", "lin1.0.2")])
     *head, classes = move.mlp("head", [("mlp.0.0.0", "mlp.0.0.2"), ("mlp.2.0.0", "mlp.2.0.2"), ("mlp.4", None)])
@@ -158,7 +158,7 @@ def _geometric_dgcnn(move: Translation) -> Built:
 
 
 def _dgcnn(move: Translation) -> Built:
-    move.refuse_normals("conv1.0.weight", 6)
+    move.note_channels("conv1.0.weight", copies=2)
     for number in range(1, 6):  # Upstream registers each of these batch norms under two names.
         for part in _NORM_TENSORS:
             move.take(f"bn{number}.{part}")
@@ -232,7 +232,7 @@ def translate(state: dict[str, Tensor]) -> tuple[Layout, Built, dict[str, Tensor
         )
     move = Translation(state)
     with torch.no_grad():
-        built = layout.translate(move)
+        kind, settings = layout.translate(move)
     if move.left:
         raise WarpcertError(f"it looks like {layout.name}, which has no tensor {next(iter(move.left))}")
-    return layout, built, move.ours
+    return layout, (kind, settings | {"channels": move.channels}), move.ours

@@ -1,5 +1,6 @@
 """From a name, a checkpoint or a factory to a network with its card."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from warpcert.data.cloud import DEFAULT_POINTS
 from warpcert.data.frame import MAX_POINTS
 from warpcert.data.limits import check_file
 from warpcert.errors import WarpcertError, blame, first_line, look_up, require_between, whole_number
+from warpcert.features import NORMALS, GivenFeatures, checked_features, described, width_of
 from warpcert.models import ARCHITECTURES, Card, Network, as_network
 from warpcert.models.foreign import ForeignNetwork
 from warpcert.naming import import_object, importing_from_here, names_code
@@ -27,7 +29,7 @@ _USUAL_CLASSES = {len(names): names for names in (MODELNET40, MODELNET10, SCANOB
 
 
 def load_model(
-    source: Location,
+    source: Location | nn.Module,
     weights: Location | None = None,
     *,
     points: int | None = None,
@@ -36,12 +38,13 @@ def load_model(
     k: int | None = None,
     pooling: str | None = None,
     trust: bool = False,
+    features: GivenFeatures = None,
 ) -> Network:
     """Load a model, in eval mode. The keywords override what its file says, or cannot say.
 
     Args:
         source: A bundled model's name, a checkpoint, an ONNX, TorchScript or `.pt2` file, or
-            `package.module:factory` for a network of your own.
+            `package.module:factory` for a network of your own. Or a module, to give it a card.
         weights: The checkpoint that fills a factory's network.
         points: How many points it takes.
         up: The up axis that it was trained with: x, y, z, -x, -y or -z.
@@ -49,9 +52,13 @@ def load_model(
         k: Neighbours, for a DGCNN or CurveNet that was not trained with 20.
         pooling: `max` or `mean`, for a PointNet checkpoint that does not say.
         trust: Load a TorchScript or `.pt2` file, though it can run any code.
+        features: What it takes for each point after x, y and z, in order: any of normals, colours and intensity.
     """
     overrides = {name: value for name, value in {"k": k, "pooling": pooling}.items() if value is not None}
-    if names_code(str(source)) and not Path(source).exists():
+    if isinstance(source, nn.Module):
+        _refuse_overrides(overrides | ({"weights": weights} if weights else {}))
+        network, source = copy.copy(as_network(source)), "the model"
+    elif names_code(str(source)) and not Path(source).exists():
         network = _from_factory(str(source), weights, overrides)
     elif weights is not None:
         raise WarpcertError(
@@ -72,7 +79,13 @@ def load_model(
         points=None if points is None else whole_number("points", points, 1, MAX_POINTS),
         up=checked_axis(up or card.up),
         classes=tuple(classes) if classes else card.classes,
+        features=card.features if features is None else checked_features(features),
     )
+    if network.channels not in (None, width_of(network.card.features)):
+        raise WarpcertError(
+            f"{source}: it takes {network.channels} values for each point, not {described(network.card.features)}; "
+            "with --features, name what follows x, y and z: normals, colours or intensity"
+        )
     return network.eval()
 
 
@@ -131,7 +144,8 @@ def _translated(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], Header]:
     layout, (kind, settings), state = translate(checkpoint.state)
     names = _USUAL_CLASSES.get(settings["classes"])
     up, normalization = ("y", layout.for_scans) if names == SCANOBJECTNN else (layout.up, layout.normalization)
-    card = Card(checkpoint.points or DEFAULT_POINTS, up, normalization, names, layout=layout.name)
+    features = (NORMALS,) if settings["channels"] == 6 else ()
+    card = Card(checkpoint.points or DEFAULT_POINTS, up, normalization, names, layout=layout.name, features=features)
     return state, Header(kind.architecture, settings, card)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from warpcert.checkpoints.onnx_operators import run_in_torch
 from warpcert.errors import WarpcertError, first_line
+from warpcert.features import is_a_width
 from warpcert.models.foreign import ForeignNetwork
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml")
@@ -58,12 +59,11 @@ class OnnxNetwork(ForeignNetwork):
             raise WarpcertError(f"it has {len(inputs)} inputs and {len(outputs)} outputs; a classifier takes one input")
         kind = inputs[0].type.tensor_type
         shape = [size.dim_value if size.dim_value > 0 else None for size in kind.shape.dim]
-        if kind.elem_type != TensorProto.FLOAT or len(shape) != 3 or 3 not in shape[1:]:
+        if kind.elem_type != TensorProto.FLOAT or len(shape) != 3 or not any(map(is_a_width, shape[1:])):
             raise WarpcertError("its input is not float32 of shape (batch, points, 3) or (batch, 3, points)")
         content = model.SerializeToString()
         runtime = _Runtime(content, inputs[0].name, "logits" if "logits" in outputs else outputs[0])
         super().__init__(runtime, shape, hashlib.sha256(content).hexdigest())
-        self.channels_first = shape[2] != 3
         _ = runtime.session  # A faulty graph is refused now, under its file's name.
 
     def in_plain_sight(self, points: Tensor) -> Tensor:

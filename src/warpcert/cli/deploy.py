@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from warpcert.cli import options
 from warpcert.cli.options import in_voting
+from warpcert.features import described
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def deploy(
     units = f", in {settings['units']}" if settings["units"] else ""
     frame = " `frame` is its certified centre and scale." if smoothing.needs_frame else ""
     log.info(
-        f"Wrote {out}. Give it `scan`, (n, 3) with {settings['up']} up{units}, and `random`, fresh uniform numbers of "
-        f"shape {settings['random_shape']}; both in float64.{frame} It returns the class, or -1, and the votes."
+        f"Wrote {out}. Give it `scan`, {described(smoothing.features)} with {settings['up']} up{units}, and `random`, "
+        f"fresh uniform numbers of shape {settings['random_shape']}; both in float64.{frame} "
+        "It returns the class, or -1, and the votes."
     )

@@ -74,12 +74,17 @@ def model_spec(
         int | None, in_model("--k", help="Neighbours, for a DGCNN or CurveNet not trained with the default.")
     ] = None,
     pooling: Annotated[str | None, in_model(help="max or mean, for a PointNet checkpoint that does not say.")] = None,
+    features: Annotated[
+        str | None, in_model(help="What it takes after x, y and z, in order: any of normals,colours,intensity.")
+    ] = None,
     trust_model: TrustModel = False,
 ) -> "ModelSpec":
     from warpcert.data.classes import class_names
     from warpcert.specs import ModelSpec
 
-    return ModelSpec(model, weights, points, model_up, class_names(classes), k, pooling, trust=trust_model)
+    return ModelSpec(
+        model, weights, points, model_up, class_names(classes), k, pooling, trust=trust_model, features=features
+    )
 
 
 def data_spec(

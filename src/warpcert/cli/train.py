@@ -9,6 +9,7 @@ from typer import Option
 from warpcert.cli import options
 from warpcert.cli.groups import Gathered
 from warpcert.errors import WarpcertError, look_up
+from warpcert.features import checked_features
 from warpcert.naming import names_code
 
 if TYPE_CHECKING:
@@ -85,15 +86,15 @@ def train(
         seed=data.seed,
     )
     start: str | torch.nn.Module = (architecture or "pointnet").lower()
-    points = model.points
+    points, features = model.points, checked_features(model.features)
     if model.source or names_code(architecture or ""):
         torch.manual_seed(data.seed)  # A factory's initial weights must be the same on resuming.
         start = loaded = replace(model, source=model.source or architecture or "").load()
-        points = loaded.card.points
+        points, features = loaded.card.points, loaded.card.features
     else:
         look_up("architecture", str(start), ARCHITECTURES)
     points = points or (128 if choose_device(device).type == "cpu" else 1024)
-    dataset = data.load(points, whole_scan=True) if whole_scan else data.load(max(points, 1024))
+    dataset = data.load(points if whole_scan else max(points, 1024), features, whole_scan=whole_scan)
     log.info(f"Training on {len(dataset):,} objects of {dataset.name}, at {points} points")
     training.train(start, dataset, smoothing, points=points, recipe=recipe, out=out, device=device)
     log.info(f"Saved {out}")

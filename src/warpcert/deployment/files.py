@@ -68,13 +68,14 @@ def deploy(
         "sigma": smoothing.sigmas,
         **vars(smoothing.whole_scan),
         "up": up,
+        "features": smoothing.features,
         "alpha": procedure.alpha,
         "random_shape": (procedure.samples, one_round.width),
     }
     inputs = _example(smoothed, (procedure.samples, one_round.width))
     try:
         with _quietly():
-            poll = Poll(_traced(one_round), points, classes, up, procedure)
+            poll = Poll(_traced(one_round), points, classes, up, smoothing.features, procedure)
             sizes = {name: {0: Dim("points", min=1)} if name == "scan" else None for name in inputs}
             exported = torch.export.export(poll, tuple(inputs.values()), dynamic_shapes=sizes)
             content, program = serialise(exported, list(inputs), json.dumps(settings))
@@ -90,7 +91,7 @@ def deploy(
 
 def _example(smoothed: SmoothedClassifier, shape: tuple[int, int]) -> dict[str, Tensor]:
     random = torch.from_numpy(np.random.default_rng(0).random(shape))
-    inputs = {"scan": assumptions.probe_clouds(999, 1)[0].double(), "random": random}
+    inputs = {"scan": assumptions.probe_clouds(999, 1, smoothed.smoothing.features)[0].double(), "random": random}
     if smoothed.smoothing.needs_frame:
         inputs["frame"] = torch.tensor([0, 0, 0, 1], dtype=torch.float64)
     return inputs
@@ -98,14 +99,14 @@ def _example(smoothed: SmoothedClassifier, shape: tuple[int, int]) -> dict[str, 
 
 def _traced(one_round: Round) -> torch.nn.Module:
     """As a graph already: a loop's body is traced more strictly than a user's module can be."""
-    taken = assumptions.probe_clouds(one_round.points, ROUND).double()
+    taken = assumptions.probe_clouds(one_round.points, ROUND, one_round.smoothing.features).double()
     return torch.export.export(one_round, (taken, torch.rand(ROUND, one_round.width, dtype=torch.float64))).module()
 
 
 def _check_votes(votes: np.ndarray, one_round: Round, inputs: dict[str, Tensor], up: str) -> None:
     """The file must cast the votes that the network itself casts on the same random numbers, near ties aside."""
     scan, random = inputs["scan"], inputs["random"][: votes.sum()]
-    taken = to_z_up(scan[(random[:, : one_round.points] * len(scan)).long()], up)
+    taken = to_z_up(scan[(random[:, : one_round.points] * len(scan)).long()], up, one_round.smoothing.features)
     with torch.inference_mode():
         cast = torch.cat([one_round(*pair).argmax(1) for pair in zip(taken.split(ROUND), random.split(ROUND))])
     if not votes.any() or np.abs(np.bincount(cast, minlength=len(votes)) - votes).sum() > 2 * (1 + len(cast) // 200):

@@ -5,10 +5,12 @@ from bisect import bisect_left
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from warpcert.certification.algorithms import prediction_looks
 from warpcert.certification.procedure import Procedure
 from warpcert.data.axes import to_z_up
+from warpcert.features import Features
 from warpcert.models import Network
 from warpcert.smoothing.confidence import class_wins
 from warpcert.smoothing.smoothing import Smoothing
@@ -45,8 +47,11 @@ class Round(nn.Module):
 class Poll(nn.Module):
     """From a raw scan and uniform random numbers to the class, or −1, and the votes that were cast."""
 
-    def __init__(self, round: nn.Module, points: int, classes: int, up: str, procedure: Procedure) -> None:
+    def __init__(
+        self, round: nn.Module, points: int, classes: int, up: str, features: Features, procedure: Procedure
+    ) -> None:
         super().__init__()
+        self.features = features
         self.round, self.points, self.classes, self.up, self.samples = round, points, classes, up, procedure.samples
         looks = prediction_looks(procedure)
         self.register_buffer("is_look", torch.tensor([seen in looks for seen in range(0, self.samples + 1, ROUND)]))
@@ -56,8 +61,8 @@ class Poll(nn.Module):
         rows = (scan.abs() < math.inf).all(1).nonzero()[:, 0]
         count = torch.ones_like(rows).sum()
         # Outside the loop, which in PyTorch 2.11 cannot read a tensor whose size depends on the data.
-        places = torch.minimum((random[:, : self.points] * count).long(), count - 1)
-        chosen = rows.index_select(0, places.flatten()).view(-1, self.points)
+        places = torch.minimum((random[:, : self.points] * count).long(), count - 1).clamp(min=0)
+        chosen = F.pad(rows, (0, 1)).index_select(0, places.flatten()).view(-1, self.points)  # With no rows too.
         is_look, enough, classes = self.get_buffer("is_look"), self.get_buffer("enough"), torch.arange(self.classes)
 
         def undecided(done: Tensor, votes: Tensor, answer: Tensor) -> Tensor:
@@ -66,10 +71,12 @@ class Poll(nn.Module):
         def vote(done: Tensor, votes: Tensor, answer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             draws = done * ROUND + torch.arange(ROUND)
             own = random.index_select(0, draws)
-            taken = scan.index_select(0, chosen.index_select(0, draws).flatten()).view(ROUND, self.points, 3)
+            taken = scan.index_select(0, chosen.index_select(0, draws).flatten()).view(
+                ROUND, self.points, scan.shape[1]
+            )
             if frame is not None:
-                taken = (taken - frame[:3]) / frame[3]
-            logits = self.round(to_z_up(taken, self.up), own)
+                taken = torch.cat([(taken[..., :3] - frame[:3]) / frame[3], taken[..., 3:]], 2)
+            logits = self.round(to_z_up(taken, self.up, self.features), own)
             # A draw whose logits are not numbers votes for nothing.
             cast = (logits.argmax(1, keepdim=True) == classes) & (logits < math.inf).all(1, keepdim=True)
             votes = votes + cast.long().sum(0)
@@ -81,7 +88,7 @@ class Poll(nn.Module):
 
         start = torch.zeros((), dtype=torch.int64), torch.zeros_like(classes), torch.full((), ABSTAIN)
         _, votes, answer = torch.while_loop(undecided, vote, start)
-        return torch.where(_looks_uniform(random[: 2 * ROUND]), answer, ABSTAIN), votes
+        return torch.where(_looks_uniform(random[: 2 * ROUND]) & (count > 0), answer, ABSTAIN), votes
 
 
 def _looks_uniform(random: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class Classifier:
         outputs = torch.from_numpy(self.probe_logits(points))
         if self.reference.random:
             raise Unreadable("random operations, such as dropout that is left on")
-        clouds = assumptions.probe_clouds(points, len(outputs)).to(self.device)
+        clouds = assumptions.probe_clouds(points, len(outputs), self.card.features).to(self.device)
         with self._running():
             pointnet = read_pointnet(network, clouds)
             translated = pointnet.network(self.device)(clouds)
@@ -114,7 +114,7 @@ class Classifier:
     def probe_logits(self, points: int) -> np.ndarray:
         """On fixed clouds of this size. The first call refuses a network that does not run, or voids the proof."""
         if points not in self._probed:
-            logits = self.plain_logits(assumptions.probe_clouds(points, 1 if self.ours else 8))
+            logits = self.plain_logits(assumptions.probe_clouds(points, 1 if self.ours else 8, self.card.features))
             if self.card.classes and len(self.card.classes) != logits.shape[1]:
                 raise WarpcertError(
                     f"the model has {logits.shape[1]} classes, but {len(self.card.classes)} class names"
@@ -142,7 +142,7 @@ class Classifier:
         # What changes as the network runs, such as a counter or its last features, is not what it is.
         traits = []
         for scale in (1, 0.5):
-            self.plain_logits(scale * assumptions.probe_clouds(points, 1))
+            self.plain_logits(scale * assumptions.probe_clouds(points, 1, self.card.features))
             traits.append(traits_of(self.network).items())
         return Identity(model_hash(self.network, dict(traits[0] & traits[1])), behaviour)
 

@@ -4,10 +4,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+
+from warpcert.features import NORMALS, Features, columns_of
 
 Call = Callable[[nn.Module, Tensor], Any]
 
@@ -21,23 +24,29 @@ def _channels_first(module: nn.Module, points: Tensor) -> Any:
 
 
 def _end_to_end(points: Tensor) -> tuple[Tensor, Tensor]:
-    """PyTorch Geometric's `pos` and `batch`."""
+    """All clouds' rows, and PyTorch Geometric's `batch`."""
     count, size, _ = points.shape
     return points.flatten(0, 1).clone(), torch.arange(count * size, device=points.device) // size
 
 
 def _pos_and_batch(module: nn.Module, points: Tensor) -> Any:
-    pos, batch = _end_to_end(points)
-    if _parameters(module)[:2] == ["x", "pos"]:  # Features come first there, and a bare cloud has none.
-        return module(None, pos, batch=batch)
-    return module(pos, batch=batch)
+    rows, batch = _end_to_end(points)
+    if _parameters(module)[:2] == ["x", "pos"]:
+        return module(_x(rows), rows[:, :3].contiguous(), batch=batch)
+    return module(rows, batch=batch)
 
 
-def _data(module: nn.Module, points: Tensor) -> Any:
+def _x(rows: Tensor) -> Tensor | None:
+    return rows[:, 3:].contiguous() if rows.shape[1] > 3 else None
+
+
+def _data(features: Features, module: nn.Module, points: Tensor) -> Any:
     from torch_geometric.data import Batch
 
-    pos, batch = _end_to_end(points)
-    return module(Batch(pos=pos, batch=batch, ptr=torch.arange(len(points) + 1, device=pos.device) * points.shape[1]))
+    rows, batch = _end_to_end(points)
+    normal = rows[:, columns_of(features)[NORMALS]].clone() if NORMALS in features else None
+    starts = torch.arange(len(points) + 1, device=rows.device) * points.shape[1]
+    return module(Batch(pos=rows[:, :3].contiguous(), x=_x(rows), normal=normal, batch=batch, ptr=starts))
 
 
 def _parameters(module: nn.Module) -> list[str]:
@@ -46,12 +55,12 @@ def _parameters(module: nn.Module) -> list[str]:
     return []
 
 
-def calls_to_try(module: nn.Module) -> dict[str, Call]:
+def calls_to_try(module: nn.Module, features: Features) -> dict[str, Call]:
     """In order, each under the words that report its failure."""
     calls: dict[str, Call] = {"as they are": _points_first, "transposed": _channels_first}
     if "batch" in _parameters(module)[1:]:
         return {"as (pos, batch)": _pos_and_batch, **calls}
-    return {**calls, "as a Data": _data} if "torch_geometric" in sys.modules else calls
+    return {**calls, "as a Data": partial(_data, features)} if "torch_geometric" in sys.modules else calls
 
 
 def exported_shape(module: nn.Module) -> list[int | None] | None:

@@ -116,10 +116,10 @@ class CurveNet(Network):
     architecture = "curvenet"
     rounding_tolerance = 5e-3
 
-    def __init__(self, classes: int, stages: Sequence[Stage] = PUBLISHED, k: int = 20) -> None:
-        super().__init__(classes=classes, stages=stages, k=k)
+    def __init__(self, classes: int, stages: Sequence[Stage] = PUBLISHED, k: int = 20, channels: int = 3) -> None:
+        super().__init__(channels, classes=classes, stages=stages, k=k)
         self.stages, self.k = stages, k
-        self.lift = ops.EdgeMLP(ops.MLP([9, 32], bias=False, slope=_SLOPE, precise=True))
+        self.lift = ops.EdgeMLP(ops.MLP([channels + 6, 32], bias=False, slope=_SLOPE, precise=True))
         self.blocks = nn.ModuleList()
         inputs = 32
         for _, _, width, curves in stages:
@@ -129,7 +129,7 @@ class CurveNet(Network):
         self.head = ops.MLP([2048, 512], bias=False, dropout=0.5, logits=classes)
 
     @classmethod
-    def for_training(cls, classes: int, points: int) -> Self:
+    def for_training(cls, classes: int, points: int, channels: int = 3) -> Self:
         # The published sizes at 1024 points; sparser clouds get wider balls, fewer curves and fewer neighbours.
         share = min(1.0, points / 1024)
         stages = []
@@ -139,11 +139,12 @@ class CurveNet(Network):
                 curves = (max(2, round(count * share)), length)
             size = max(round(size * share), min(16, points))
             stages.append((size, round(radius / share**0.5, 2), width, curves))
-        return cls(classes, stages, k=min(round(20 * share ** (1 / 3)), points - 1))
+        return cls(classes, stages, k=min(round(20 * share ** (1 / 3)), points - 1), channels=channels)
 
     def classify(self, points: Tensor) -> Tensor:
+        features, points = points, points[..., :3].contiguous()
         neighbours = ops.nearest_neighbours(points, self.k + 1)
-        features = self.lift(points, points, neighbours[..., :-1], features=points)
+        features = self.lift(points, points, neighbours[..., :-1], features=features)
         for position, block in enumerate(self.blocks):
             size, radius, _, _ = self.stages[position // 2]
             if points.shape[1] != size:

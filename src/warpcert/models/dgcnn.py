@@ -26,14 +26,15 @@ class DGCNN(Network):
         head: Sequence[int] = (512, 256),
         k: int = 20,
         variant: str = "original",
+        channels: int = 3,
     ) -> None:
-        super().__init__(classes=classes, blocks=blocks, embedding=embedding, head=head, k=k, variant=variant)
+        super().__init__(channels, classes=classes, blocks=blocks, embedding=embedding, head=head, k=k, variant=variant)
         geometric = variant == "geometric"
         norm: Norm = "after" if geometric else "before"
         slope = 0.0 if geometric else 0.2
         self.k = k
         self.pooling = "max" if geometric else "both"
-        widths = [3, *(block[-1] for block in blocks)]
+        widths = [channels, *(block[-1] for block in blocks)]
         self.blocks = nn.ModuleList(
             ops.EdgeMLP(ops.MLP([2 * width, *block], bias=geometric, norm=norm, slope=slope, precise=True))
             for width, block in zip(widths, blocks)
@@ -44,8 +45,8 @@ class DGCNN(Network):
         self.head = ops.MLP([pooled, *head], bias=biases, norm=norm, slope=slope, dropout=0.5, logits=classes)
 
     @classmethod
-    def for_training(cls, classes: int, points: int) -> Self:
-        return cls(classes, k=min(20, max(2, round(points**0.5))))
+    def for_training(cls, classes: int, points: int, channels: int = 3) -> Self:
+        return cls(classes, k=min(20, max(2, round(points**0.5))), channels=channels)
 
     def classify(self, points: Tensor) -> Tensor:
         features, outputs = points, []

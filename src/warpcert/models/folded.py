@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from warpcert.features import width_of
 from warpcert.models.network import Card
 from warpcert.models.pointnet import PointNet
 from warpcert.ops import Layer
@@ -89,7 +90,7 @@ class FoldedPointNet:
         """The same function, up to the logits, in float32 and in the form that the fast paths take."""
         shared, (*head, classes) = ([len(layer.bias) for layer in part] for part in (self.shared, self.head))
         with torch.device("meta"):
-            network = PointNet(classes, shared, head, self.pooling)
+            network = PointNet(classes, shared, head, self.pooling, width_of(self.card.features))
         network.load_state_dict(self._state, strict=False, assign=True)  # The logits have no batch norm.
         for layer, folded in zip(network.shared.layers + network.head.layers, self.shared + self.head):
             layer.slope = folded.slope

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from warpcert.errors import WarpcertError, first_line
+from warpcert.features import is_a_width
 from warpcert.models.calling import Call, calls_to_try, exported_shape
 from warpcert.models.network import Card, Network
 from warpcert.models.products import FasterProducts
@@ -25,8 +26,9 @@ class ForeignNetwork(Network):
         super().__init__()
         self.module, self.digest = module, digest
         self.training = getattr(module, "training", False)  # A frozen script has no mode.
-        self.fixed_batch, *sizes = shape or exported_shape(module) or (None, None, 3)
-        self.fixed_points = sizes[0] if sizes[1] == 3 else sizes[1]
+        self.fixed_batch, *sizes = shape or exported_shape(module) or (None, None, None)
+        self.channels_first = sizes[1] != 3 and (sizes[0] == 3 or not is_a_width(sizes[1]))
+        self.fixed_points, self._channels = sizes[::-1] if self.channels_first else sizes
         self.card = Card(points=self.fixed_points)
         self._call: Call | None = None
         self._squeezes = False
@@ -35,6 +37,10 @@ class ForeignNetwork(Network):
     @property
     def owner(self) -> nn.Module:
         return self.module
+
+    @property
+    def channels(self) -> int | None:
+        return self._channels
 
     @property
     def smallest_batch(self) -> int:
@@ -94,7 +100,7 @@ class ForeignNetwork(Network):
 
     def _in_its_layout(self, points: Tensor) -> Tensor:
         failures = []
-        for words, call in ({"": self._call} if self._call else calls_to_try(self.module)).items():
+        for words, call in ({"": self._call} if self._call else calls_to_try(self.module, self.card.features)).items():
             try:
                 logits = self._logits(points, call)
             except (torch.OutOfMemoryError, MemoryError):
@@ -104,7 +110,10 @@ class ForeignNetwork(Network):
             else:
                 self._call = call
                 return logits
-        raise WarpcertError(f"the model fails on clouds of shape {tuple(points.shape)} {' and '.join(failures)}")
+        hint = (
+            "" if self._call or self.card.features else "; if it takes normals, colours or intensity, give --features"
+        )
+        raise WarpcertError(f"the model fails on clouds of shape {tuple(points.shape)} {' and '.join(failures)}{hint}")
 
     def _logits(self, points: Tensor, call: Call) -> Tensor:
         output: Any = call(self.module, points)

@@ -33,8 +33,8 @@ _LIBRARIES = (
 
 
 def model_hash(network: Network, traits: Mapping[str, str] | None = None) -> str:
-    """Of the structure, the up axis, every tensor and the traits, which are `traits_of(network)` unless given."""
-    header = [network.architecture, network.structure(), network.card.up]
+    """Of the structure, the input, every tensor and the traits, which are `traits_of(network)` unless given."""
+    header = [network.architecture, network.structure(), network.card.up, *network.card.features]
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(network.state_dict().items()):
         if isinstance(tensor, Tensor) and not name.endswith("num_batches_tracked"):

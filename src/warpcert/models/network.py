@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 
 from warpcert.data.axes import from_z_up
+from warpcert.features import Features
 
 #: The scans were already normalised, so a length has no real unit.
 UNIT_OBJECTS = "object radii"
@@ -34,6 +35,8 @@ class Card:
     layout: str | None = None
     #: For a model that warpcert trained, the recipe and the validation accuracy.
     training: dict[str, Any] | None = None
+    #: What it takes for each point after x, y and z.
+    features: Features = ()
 
     @property
     def wants_normalising(self) -> bool:
@@ -41,7 +44,7 @@ class Card:
 
 
 class Network(nn.Module):
-    """Maps z-up clouds (batch, points, 3) to logits (batch, classes)."""
+    """Maps z-up clouds (batch, points, 3) to logits (batch, classes). The card's features are further columns."""
 
     architecture: ClassVar[str]
     #: The least share of the logits' spread that float32 rounding may move a margin by. Neighbour choices raise it.
@@ -51,15 +54,21 @@ class Network(nn.Module):
     #: Points that one CPU core takes at a time: enough to spare calls, few enough to stay in cache.
     points_per_core: ClassVar[int] = 2**14
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, channels: int = 3, **settings: Any) -> None:
+        """`channels` are a cloud's columns. The usual three stay out of the settings, and so out of the hash."""
         super().__init__()
-        self.settings = settings
+        self.settings = settings if channels == 3 else {**settings, "channels": channels}
         self.card = Card()
 
     @classmethod
-    def for_training(cls, classes: int, points: int) -> Self:
+    def for_training(cls, classes: int, points: int, channels: int = 3) -> Self:
         """The default network for clouds of this size."""
-        return cls(classes=classes)
+        return cls(classes=classes, channels=channels)
+
+    @property
+    def channels(self) -> int | None:
+        """How many columns its clouds must have, if that is known."""
+        return self.settings.get("channels", 3)
 
     @property
     def owner(self) -> nn.Module:
@@ -71,7 +80,7 @@ class Network(nn.Module):
         return self.settings
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.classify(from_z_up(points, self.card.up))
+        return self.classify(from_z_up(points, self.card.up, self.card.features))
 
     def classify(self, points: Tensor) -> Tensor:
         raise NotImplementedError

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from warpcert.features import NORMALS, columns_of
 from warpcert.models.network import Network
 from warpcert.ops import MLP, eigenvectors
 from warpcert.ops.pooling import Pooling
@@ -22,10 +23,11 @@ class PointNet(Network):
         shared: Sequence[int] = (64, 64, 64, 128, 1024),
         head: Sequence[int] = (512, 256),
         pooling: Pooling = "max",
+        channels: int = 3,
     ) -> None:
-        super().__init__(classes=classes, shared=shared, head=head, pooling=pooling)
+        super().__init__(channels, classes=classes, shared=shared, head=head, pooling=pooling)
         self.pooling = pooling
-        self.shared = MLP([3, *shared])
+        self.shared = MLP([channels, *shared])
         self.head = MLP([shared[-1], *head], dropout=0.3, logits=classes)
 
     def classify(self, points: Tensor) -> Tensor:
@@ -39,37 +41,44 @@ class AlignedPointNet(PointNet):
 
     def classify(self, points: Tensor) -> Tensor:
         with torch.autocast(points.device.type, enabled=False):
-            centred = points - points.mean(1, keepdim=True)
+            centred = points[..., :3] - points[..., :3].mean(1, keepdim=True)
             scatter = (centred.mT @ centred).detach().nan_to_num()
-            aligned = centred @ eigenvectors(scatter)
-        return super().classify(aligned)
+            axes = eigenvectors(scatter)
+            columns = [centred @ axes]
+            for feature, own in columns_of(self.card.features).items():
+                columns.append(points[..., own] @ axes if feature == NORMALS else points[..., own])
+        return super().classify(torch.cat(columns, -1))
 
 
 class TNet(nn.Module):
-    """Predicts a matrix from the rows, and multiplies them by it."""
+    """Predicts a matrix from the rows, and multiplies their first `size` columns by it."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, channels: int) -> None:
         super().__init__()
-        self.shared = MLP([size, 64, 128, 1024])
+        self.size = size
+        self.shared = MLP([channels, 64, 128, 1024])
         self.head = MLP([1024, 512, 256], logits=size * size)
         for parameter in self.head.layers[-1].parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, rows: Tensor) -> Tensor:
-        size = rows.shape[-1]
+        size = self.size
         change = self.head(self.shared(rows, "max")).view(-1, size, size)
-        return rows @ (change + torch.eye(size, device=rows.device))
+        turned = rows[..., :size] @ (change + torch.eye(size, device=rows.device))
+        return turned if rows.shape[-1] == size else torch.cat([turned, rows[..., size:]], -1)
 
 
 class TNetPointNet(Network):
     architecture = "pointnet-tnet"
     relative_cost = 3
 
-    def __init__(self, classes: int, shared: Sequence[int] = (64, 128, 1024), head: Sequence[int] = (512, 256)) -> None:
-        super().__init__(classes=classes, shared=shared, head=head)
-        self.input_transform = TNet(3)
-        self.lift = MLP([3, shared[0]])
-        self.feature_transform = TNet(shared[0])
+    def __init__(
+        self, classes: int, shared: Sequence[int] = (64, 128, 1024), head: Sequence[int] = (512, 256), channels: int = 3
+    ) -> None:
+        super().__init__(channels, classes=classes, shared=shared, head=head)
+        self.input_transform = TNet(3, channels)
+        self.lift = MLP([channels, shared[0]])
+        self.feature_transform = TNet(shared[0], shared[0])
         self.shared = MLP(shared, last_slope=1.0)
         self.head = MLP([shared[-1], *head], dropout=0.3, logits=classes)
 

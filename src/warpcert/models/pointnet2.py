@@ -46,10 +46,13 @@ class PointNet2(Network):
         head: Sequence[int] = (512, 256),
         norm: Norm = "before",
         head_norm: Norm = "before",
+        channels: int = 3,
     ) -> None:
-        super().__init__(classes=classes, levels=levels, shared=shared, head=head, norm=norm, head_norm=head_norm)
+        super().__init__(
+            channels, classes=classes, levels=levels, shared=shared, head=head, norm=norm, head_norm=head_norm
+        )
         self.levels = nn.ModuleList()
-        features = 0
+        features = channels - 3
         for level in levels:
             self.levels.append(SetAbstraction(features, level, norm))
             _, balls = level
@@ -58,16 +61,16 @@ class PointNet2(Network):
         self.head = ops.MLP([shared[-1], *head], norm=head_norm, dropout=0.4, logits=classes)
 
     @classmethod
-    def for_training(cls, classes: int, points: int) -> Self:
+    def for_training(cls, classes: int, points: int, channels: int = 3) -> Self:
         # The published sizes at 1024 points; sparser clouds get wider balls with fewer points in them.
         sparsity = max(1.0, 1024 / points) ** 0.25
         radius, neighbours = round(0.2 * sparsity, 2), round(32 / sparsity**2)
         first = (max(1, min(512, points // 2)), [(radius, neighbours, (64, 64, 128))])
         second = (max(1, min(128, points // 8)), [(2 * radius, 2 * neighbours, (128, 128, 256))])
-        return cls(classes, [first, second])
+        return cls(classes, [first, second], channels=channels)
 
     def classify(self, points: Tensor) -> Tensor:
-        features = None
+        points, features = points[..., :3].contiguous(), points[..., 3:] if points.shape[-1] > 3 else None
         for level in self.levels:
             points, features = level(points, features)
         rows = points if features is None else torch.cat([features, points], -1)

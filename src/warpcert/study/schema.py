@@ -36,6 +36,7 @@ class ModelTable(Table):
     classes: tuple[str, ...] | None = None
     k: int | None = None
     pooling: str | None = None
+    features: str | tuple[str, ...] | None = None
     checkpoints: list[CheckpointTable] = []
 
 

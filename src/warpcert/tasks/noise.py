@@ -42,7 +42,7 @@ class NoiseSpec:
         deformation = self._deformation(card, sampler)
         grid = sigma_grid(deformation, self.protocol)
         family = Smoothing(deformation, grid[0], self.protocol, sampler)
-        family = family.fitted(card.points or DEFAULT_POINTS, card.normalization)
+        family = family.fitted(card.points or DEFAULT_POINTS, card.normalization, card.features)
         sigmas = _parse_grid(self.sigmas, family) if self.sigmas is not None else self._usual(card, family, grid)
         assumptions.check_deformation(deformation, {min(sigmas)[0], max(sigmas)[0]})
         return tuple(family.with_sigma(sigma) for sigma in sorted(set(sigmas)))

@@ -114,7 +114,9 @@ class Certificates:
         key = chosen.noise, chosen.geometry, chosen.whole_scan
         if key not in self._smoothings:
             smoothing = smoothing_for(self._deformation(chosen), chosen.sigma, chosen.protocol)
-            self._smoothings[key] = replace(smoothing, whole_scan=chosen.whole_scan)
+            self._smoothings[key] = replace(
+                smoothing, whole_scan=chosen.whole_scan, features=self.classifier.card.features
+            )
         return self._smoothings[key]
 
     @cached_property

@@ -11,6 +11,7 @@ from warpcert.checkpoints.files import TRAINED_MODEL, save_model
 from warpcert.data.cloud import DEFAULT_POINTS
 from warpcert.data.dataset import Dataset
 from warpcert.errors import WarpcertError, look_up, require_between, whole_number
+from warpcert.features import Features, check_same, width_of
 from warpcert.inference import Classifier
 from warpcert.models import ARCHITECTURES, Card, Network, as_network
 from warpcert.models.foreign import ForeignNetwork
@@ -34,7 +35,7 @@ def train(
 
     Args:
         model: An architecture's name, to start afresh, or a module, of which a copy is trained.
-        data: Labelled objects, from `load_dataset`.
+        data: Labelled objects, from `load_dataset`. The network takes their features too.
         smoothing: Train on this noise, drawn afresh at each step.
         points: How many each step samples from an object. Default: the model's, or else all.
         recipe: Epochs, learning rate and augmentation.
@@ -50,8 +51,8 @@ def train(
         TRAINED_MODEL.check(Path(out))
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(recipe.seed)
+        smoothing = smoothing and _fitted(smoothing, model, points, data.features)
         if smoothing and smoothing.whole_scan:
-            smoothing = _fitted(smoothing, model, points)
             data = _as_scans(data, smoothing)
             points = data.size
         network, data = _starting_point(model, data, points)
@@ -63,9 +64,9 @@ def train(
     return network.cpu().eval()
 
 
-def _fitted(smoothing: Smoothing, model: str | nn.Module, points: int | None) -> Smoothing:
+def _fitted(smoothing: Smoothing, model: str | nn.Module, points: int | None, features: Features) -> Smoothing:
     card = Card() if isinstance(model, str) else as_network(model).card
-    return smoothing.fitted(points or card.points or DEFAULT_POINTS, card.normalization)
+    return smoothing.fitted(points or card.points or DEFAULT_POINTS, card.normalization, features)
 
 
 def _as_scans(data: Dataset, smoothing: Smoothing) -> Dataset:
@@ -79,9 +80,14 @@ def _starting_point(model: str | nn.Module, data: Dataset, points: int | None) -
     points = None if points is None else whole_number("points", points, 8, data.size)
     if isinstance(model, str):
         require_between("the number of classes", classes, 2, 100_000)
-        network = look_up("architecture", model, ARCHITECTURES).for_training(classes, points or data.size)
+        network = look_up("architecture", model, ARCHITECTURES).for_training(
+            classes, points or data.size, width_of(data.features)
+        )
     else:
         network = copy.deepcopy(as_network(model)).float().requires_grad_()
+        if network.card.features or network.channels:  # A module without a card takes what the data has.
+            check_same(data.features, network.card.features)
+    network.card = replace(network.card, features=data.features)
     size = points or min(network.card.points or data.size, data.size)
     require_between("points", size, 8, data.size)
     outputs = Classifier(network, "cpu", precision="float32").classes(size)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from warpcert import ops
 from warpcert.data.dataset import Dataset
 from warpcert.data.loading import choose_objects
+from warpcert.deformations.normals import carried
 from warpcert.errors import WarpcertError, blame
 from warpcert.inference import Classifier
 from warpcert.models import Network, model_hash
@@ -108,9 +109,9 @@ class Trainer:
         return {name: float(np.mean(classify(version) == labels)) for name, version in versions.items()}
 
     def _sampled(self, clouds: Tensor) -> Tensor:
-        return (
-            clouds if clouds.shape[1] == self.points else ops.gather(clouds, ops.farthest_points(clouds, self.points))
-        )
+        if clouds.shape[1] == self.points:
+            return clouds
+        return ops.gather(clouds, ops.farthest_points(clouds[..., :3].contiguous(), self.points))
 
     def _inputs(self, objects: np.ndarray, generator: np.random.Generator) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
@@ -125,12 +126,14 @@ class Trainer:
             return clouds
 
     def _augmented(self, clouds: Tensor, shift: float) -> Tensor:
+        factors, shifts = torch.ones(len(clouds), 1, 3, device=clouds.device), torch.zeros(())
         if self.recipe.mirror:
-            clouds[..., :2] *= 2 * torch.randint(2, (len(clouds), 1, 2), device=clouds.device) - 1
+            factors[..., :2] = 2 * torch.randint(2, (len(clouds), 1, 2), device=clouds.device) - 1
         if self.recipe.stretch:
             stretches, shifts = 2 * torch.rand(2, len(clouds), 1, 3, device=clouds.device) - 1
-            clouds = clouds * (self.recipe.stretch * stretches).exp() + shift * shifts
-        return clouds
+            factors = factors * (self.recipe.stretch * stretches).exp()
+        features = self.network.card.features
+        return carried(clouds, features, lambda points: points * factors + shift * shifts, affine=True, per_point=False)
 
     def _seeded(self, epoch: int) -> np.random.Generator:
         """Each epoch has a seed of its own, so a resumed run equals an uninterrupted one."""

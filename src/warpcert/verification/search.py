@@ -63,6 +63,8 @@ class Verifier:
         precision: str = "auto",
     ) -> None:
         self.classifier = model if isinstance(model, Classifier) else Classifier(model, device, precision="float32")
+        if features := self.classifier.card.features:
+            raise WarpcertError(f"verify bounds networks on x, y and z alone, not on {features[0]}; use certify")
         self.question, self.device, self.batch_size = question, self.classifier.device, checked_batch_size(batch_size)
         self.always_exact = look_up("precision for verify", precision, _ALWAYS_EXACT)
         self.low, self.high = np.array(question.ranges or [(0.0, 0.0)]).T

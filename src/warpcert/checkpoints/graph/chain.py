@@ -31,11 +31,13 @@ class Chain:
     #: A scale and a shift for each channel, waiting for a layer to be folded into.
     pending: Folded | None = None
     output: Output = "logits"
+    #: Of the clouds that it starts from.
+    columns: int = 3
 
     @property
     def width(self) -> int:
         layers = self.shared + self.head
-        return len(layers[-1].bias) if layers else 3
+        return len(layers[-1].bias) if layers else self.columns
 
     def linear(self, layer: Folded) -> "Chain":
         if self.pooling and not self.pooled:

@@ -29,11 +29,11 @@ _WORDS = {"mm": "matmul", "bmm": "matmul", "addmm": "linear", "max_pool2d_with_i
 @torch.inference_mode(False)  # Only outside it does PyTorch break its operations into elementary ones.
 @torch.no_grad()
 def watch(forward: Callable[[Tensor], Tensor], clouds: Tensor) -> Chain:
-    """How `forward` computes (clouds, classes) from (clouds, points, 3)."""
-    count, points, _ = clouds.shape
+    """How `forward` computes (clouds, classes) from (clouds, points, channels)."""
+    count, points, channels = clouds.shape
     watcher, clouds = _Operations(), clouds.clone()
-    factors = joined([[Factor("clouds", count), Factor("points", points), Factor("channels", 3)]])
-    watcher.follow(clouds, Value(Chain(), factors, clouds.shape))
+    factors = joined([[Factor("clouds", count), Factor("points", points), Factor("channels", channels)]])
+    watcher.follow(clouds, Value(Chain(columns=channels), factors, clouds.shape))
     try:
         with torch.jit.optimized_execution(False), _BackDoors(watcher), watcher:
             logits = forward(clouds)
