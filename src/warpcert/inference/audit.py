@@ -2,8 +2,9 @@
 
 For each object:
 
-1. Its first draws go through the reference and through every shortcut. That shows how far each moves a margin.
-2. A shortcut is trusted only with margins several times the largest move seen. Closer draws go to the next backend.
+1. The first draws to reach a shortcut go through the reference too. That shows how far it moves a margin.
+2. A shortcut is trusted only with margins several times the largest move seen. Closer draws go to the next backend,
+   or straight to the reference if they are a handful.
 3. One trusted draw in 64, chosen by its key, is redone by the reference. On a flip, or a move near the tolerance, the
    object has failed, and all its votes must be cast again without the fastest shortcut.
 
@@ -19,6 +20,8 @@ from warpcert.inference.backends import Backend
 
 CALIBRATION_DRAWS = 16
 SPOT_CHECK = 64
+#: So few draws do not repay the calibration of a slower shortcut.
+_HANDFUL = 2 * CALIBRATION_DRAWS
 _SAFETY = 4.0
 _NEAR_TOLERANCE = 0.75
 #: A move is measured between the leading class and its nearest rivals: the others cannot take the lead.
@@ -38,17 +41,16 @@ class Audit:
     def __init__(self, backends: Sequence[Backend], objects: int) -> None:
         """`backends` run from the fastest to the reference."""
         *self.shortcuts, self.reference = backends
-        self.calibrated = np.zeros(objects, np.int64)
-        #: (shortcuts, objects): the margin that each is trusted with.
+        #: (shortcuts, objects): the draws that each was measured on, and the margin that it is trusted with.
+        self.calibrated = np.zeros((len(self.shortcuts), objects), np.int64)
         self.tolerances = np.zeros((len(self.shortcuts), objects))
         self.failed = np.zeros(objects, bool)
 
     def votes(self, request: Request) -> np.ndarray:
         votes = np.full(len(request.keys), -1)
-        if self.shortcuts:
-            self._calibrate(request, votes)
-        for shortcut, tolerances in zip(self.shortcuts, self.tolerances):
-            self._take_shortcut(shortcut, tolerances, request, votes)
+        for rung, shortcut in enumerate(self.shortcuts):
+            self._calibrate(rung, request, votes)
+            self._take_shortcut(shortcut, self._trusted_margins(rung), request, votes)
         rows = np.flatnonzero(votes < 0)
         if len(rows):
             votes[rows] = request.logits(self.reference, rows).argmax(1)
@@ -59,33 +61,36 @@ class Audit:
         usable = [own for own, tolerance in zip(self.shortcuts, self.tolerances[:, owner]) if tolerance < np.inf]
         return [*usable, self.reference][0].precision
 
-    def _calibrate(self, request: Request, votes: np.ndarray) -> None:
-        rows = self._calibration_rows(request.owners)
+    def _trusted_margins(self, rung: int) -> np.ndarray:
+        return np.where(self.calibrated[rung] < CALIBRATION_DRAWS, np.inf, self.tolerances[rung])
+
+    def _calibrate(self, rung: int, request: Request, votes: np.ndarray) -> None:
+        shortcut, tolerances, waiting = self.shortcuts[rung], self.tolerances[rung], np.flatnonzero(votes < 0)
+        rows = waiting[self._calibration_rows(rung, request.owners[waiting])]
         if not len(rows):
             return
         exact, owners = request.logits(self.reference, rows), request.owners[rows]
         votes[rows] = exact.argmax(1)
         # Float32's own rounding may choose another neighbour on a later draw, though it did on none of these.
-        least = self.reference.network.rounding_tolerance * np.abs(np.nan_to_num(exact, neginf=0)).max(1)
-        for shortcut, tolerances in zip(self.shortcuts, self.tolerances):
-            moves = _moves(request.logits(shortcut, rows), exact)
-            np.maximum.at(tolerances, owners, np.maximum(_SAFETY * moves, least))
-            # Where even the clearest draw is too close to call, the shortcut is wrong or saves nothing.
-            clearest = np.zeros(len(tolerances))
-            np.maximum.at(clearest, owners, _leads(exact))
-            hopeless = owners[clearest[owners] < tolerances[owners]]
-            tolerances[hopeless] = np.inf
-            if len(hopeless):
-                shortcut.report_drop("is too coarse for some objects")
+        share = max(self.reference.network.rounding_tolerance, shortcut.least_tolerance)
+        least = share * np.abs(np.nan_to_num(exact, neginf=0)).max(1)
+        np.maximum.at(tolerances, owners, np.maximum(_SAFETY * _moves(request.logits(shortcut, rows), exact), least))
+        # Where even the clearest draw is too close to call, the shortcut is wrong or saves nothing.
+        clearest = np.zeros(len(tolerances))
+        np.maximum.at(clearest, owners, _leads(exact))
+        hopeless = owners[clearest[owners] < tolerances[owners]]
+        tolerances[hopeless] = np.inf
+        if len(hopeless):
+            shortcut.report_drop("is too coarse for some objects")
 
-    def _calibration_rows(self, owners: np.ndarray) -> np.ndarray:
+    def _calibration_rows(self, rung: int, owners: np.ndarray) -> np.ndarray:
         """Spread over each object's rows, since a sweep's are ordered by σ."""
         chosen = [np.empty(0, np.int64)]
         for owner, start, count in zip(*np.unique(owners, return_index=True, return_counts=True)):
-            wanted = min(count, CALIBRATION_DRAWS - self.calibrated[owner])
-            if wanted:
+            wanted = min(count, CALIBRATION_DRAWS - self.calibrated[rung, owner])
+            if wanted and (rung == 0 or count > _HANDFUL):
                 chosen.append(start + count - 1 - np.arange(wanted) * count // wanted)
-                self.calibrated[owner] += wanted
+                self.calibrated[rung, owner] += wanted
         return np.concatenate(chosen)
 
     def _take_shortcut(self, shortcut: Backend, tolerances: np.ndarray, request: Request, votes: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class Backend(ABC):
+    #: The least margin that it is trusted with, as a share of the largest logit, however well an object's draws go.
+    least_tolerance: ClassVar[float] = 0.0
+
     def __init__(self, network: Network, batcher: Batcher, dtype: torch.dtype = torch.float32) -> None:
         self.network, self.batcher, self.dtype = network, batcher, dtype
         self._reported = False
@@ -26,10 +30,14 @@ class Backend(ABC):
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @property
+    def name(self) -> str:
+        return self.precision
+
     def report_drop(self, reason: str) -> None:
         """Say, once, that this shortcut is not being used."""
         if not self._reported:
-            log.warning(f"The {self.precision} fast path {reason}; a slower, more exact one does those.")
+            log.warning(f"The {self.name} fast path {reason}; a slower, more exact one does those.")
         self._reported = True
 
     @abstractmethod
@@ -98,6 +106,9 @@ class Fused(Backend):
 
     @cached_property
     def fused(self) -> torch.nn.Module:
+        return self.build()
+
+    def build(self) -> torch.nn.Module:
         return fuse(self.network, self.dtype)
 
     def logits(self, clouds: Tensor, keys: np.ndarray) -> Tensor:

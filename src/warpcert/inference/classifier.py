@@ -15,11 +15,12 @@ from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
+from warpcert.inference.pruning import Pruned, can_prune
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
 from warpcert.models.foreign import in_eval_mode
 from warpcert.models.identity import model_hash, traits_of
-from warpcert.ops.devices import choose_device, reduced_dtype, true_float32
+from warpcert.ops.devices import choose_device, inference_dtype, true_float32
 
 Result = TypeVar("Result")
 #: The clouds at some rows of a request, on the device.
@@ -70,7 +71,9 @@ class Classifier:
             return []
         if not self.ours:  # How a user's module takes rounding cannot be known, so it gets 16 bits only on request.
             return [Autocast(self.network, self.batcher, dtype)] if dtype else []
-        reduced = dtype or reduced_dtype(self.device)
+        reduced = dtype or inference_dtype(self.device)
+        if not dtype and self.device.type == "cpu" and can_prune(self.network):
+            return [Pruned(self.network, self.batcher, reduced), Fused(self.network, self.batcher)]
         return [Fused(self.network, self.batcher, own) for own in (reduced, torch.float32) if own]
 
     def probe_logits(self, points: int) -> np.ndarray:

@@ -22,12 +22,16 @@ READABLE = (torch.float32, torch.bfloat16)
 _ROW_STEP = 256
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    jit = partial(njit, nogil=True, error_model="numpy")
+def kernel(function: Callable[..., None], **options: Any) -> Any:
+    jit = partial(njit, nogil=True, error_model="numpy", **options)
     try:
         return jit(cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's home can be written to.
         return jit()(function)
+
+
+#: For a kernel whose sums may be taken in any order, and so in vectors.
+summing_kernel = partial(kernel, fastmath={"reassoc", "contract"})
 
 
 def _array(tensor: Tensor) -> Array:

@@ -58,6 +58,12 @@ def reduced_dtype(device: torch.device) -> torch.dtype | None:
     return None
 
 
+def inference_dtype(device: torch.device) -> torch.dtype | None:
+    """As `reduced_dtype`, or else int16. Its kernel is shaped for AVX2, and loses to float32 in wider vectors."""
+    has_avx2 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return reduced_dtype(device) or (torch.int16 if has_avx2 else None)
+
+
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Switch off TF32, bfloat16 products and autocast, whatever the caller has set."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from warpcert.ops.integers import IntegerLinear
 from warpcert.ops.kernels import numba_or, triton_or
 from warpcert.ops.layers import MLP, EdgeMLP, Layer, split_edge_weight, through
 from warpcert.ops.linear import FrozenLinear, activate
@@ -58,6 +59,12 @@ def fold(layer: Layer) -> tuple[Tensor, Tensor]:
     return weight * scale[:, None], (bias - mean) * scale + shift
 
 
+def frozen(weight: Tensor, bias: Tensor, slope: float, dtype: torch.dtype, device: torch.device) -> FrozenLinear:
+    if dtype != torch.int16:
+        return FrozenLinear(weight, bias, slope, dtype, device)
+    return (IntegerLinear if IntegerLinear.repays(weight) else FrozenLinear)(weight, bias, slope, torch.float32, device)
+
+
 class _Tail(NamedTuple):
     """A last activation and the batch norm after it, put off until after a max-pool.
 
@@ -74,7 +81,9 @@ class FusedMLP(nn.Module):
     def __init__(self, mlp: MLP, dtype: torch.dtype, on_edges: bool = False) -> None:
         """With `on_edges`, the caller applies the first layer."""
         super().__init__()
-        self.dtype = torch.float32 if mlp.precise else dtype
+        dtype = torch.float32 if mlp.precise else dtype
+        #: Of the values between layers.
+        self.dtype = dtype if dtype.is_floating_point else torch.float32
         self.device = mlp.layers[0].linear.weight.device
         self.folded: list[tuple[Tensor, Tensor, float]] = []
         pending = None  # A batch norm that follows its activation folds into the next layer.
@@ -97,8 +106,8 @@ class FusedMLP(nn.Module):
         for (weight, bias, slope), layer in zip(self.folded, mlp.layers):
             # Raw coordinates and logits need more digits than 16 bits hold, and cost little.
             takes_coordinates, gives_logits = weight.shape[1] < 16, layer.norm is None and slope == 1
-            own_dtype = torch.float32 if takes_coordinates or gives_logits else self.dtype
-            self.layers.append(FrozenLinear(weight, bias, slope, own_dtype, self.device))
+            own_dtype = torch.float32 if takes_coordinates or gives_logits else dtype
+            self.layers.append(frozen(weight, bias, slope, own_dtype, self.device))
         self._chainable = self.layers[1:] if on_edges else self.layers
         self._hidden_slope = mlp.layers[0].slope
         self._chain = None

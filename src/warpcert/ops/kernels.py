@@ -15,11 +15,11 @@ from warpcert.ops.fallback import Result, is_reference_only, kernel_or_reference
 Kernel = Callable[[ModuleType], Result | None]
 
 
-def numba_or(device: torch.device, kernel: Kernel[Result], reference: Callable[[], Result]) -> Result:
+def numba_or(device: torch.device, kernel: Kernel[Result], reference: Callable[[], Result], module: str = "cpu") -> Result:
     if device.type != "cpu":
         return reference()
     # Numba and Triton are slow to import, and may fail to, so each is imported as part of its first call.
-    return kernel_or_reference("Numba", lambda: kernel(importlib.import_module("warpcert.ops.cpu")), reference)
+    return kernel_or_reference("Numba", lambda: kernel(importlib.import_module(f"warpcert.ops.{module}")), reference)
 
 
 def triton_or(device: torch.device, kernel: Kernel[Result], reference: Callable[[], Result]) -> Result:
