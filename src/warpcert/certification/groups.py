@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import TypeVar
@@ -22,7 +22,8 @@ from warpcert.smoothing.source import Source, extent_of, size_of
 
 Result = TypeVar("Result")
 _MOST_OBJECTS = 512
-_EARLY_DRAWS = 16
+#: Where the votes may stop early: an object's draws in one look, and about how many it takes to prove a radius.
+_EARLY_DRAWS, _RADIUS_DRAWS = 16, 200
 
 
 def certify_clouds(
@@ -35,9 +36,11 @@ def certify_clouds(
     """For each cloud in turn, a certificate at each σ. The smoothings differ in σ alone."""
     shared = procedure.share and not procedure.radius
     chains = [smoothings] if shared else [[smoothing] for smoothing in smoothings]
-    draws = _EARLY_DRAWS if procedure.radius else min(procedure.samples, BLOCK) * (3 + len(chains[0])) // 4
-    for members in _groups(classifier, smoothings[0], clouds, draws):
-        group = _Group(classifier, clouds[members], indices[members], procedure.seed)
+    at_once = _EARLY_DRAWS if procedure.radius else min(procedure.samples, BLOCK) * (3 + len(chains[0])) // 4
+    each = min(procedure.samples, _RADIUS_DRAWS) if procedure.radius else procedure.samples
+    in_all = each * (3 + len(smoothings)) // 4
+    for members in _groups(classifier, smoothings[0], clouds, at_once):
+        group = _Group(classifier, clouds[members], indices[members], procedure.seed, in_all)
         certificates: list[list[Certificate]] = [[] for _ in group.clouds]
         for chain in chains:
             results = group.run(chain, partial(_certify, chain, procedure))
@@ -57,7 +60,7 @@ def predict_clouds(
 ) -> Iterator[Prediction]:
     """The noise is fresh: an attacker who knew it could aim at it."""
     for members in _groups(classifier, smoothing, clouds, _EARLY_DRAWS):
-        group = _Group(classifier, clouds[members], range(len(clouds))[members], secrets.randbits(128))
+        group = _Group(classifier, clouds[members], range(len(clouds))[members], secrets.randbits(128), _EARLY_DRAWS)
         for found, precision in group.run(
             [smoothing], lambda sampler: algorithms.predict(sampler, smoothing, procedure)
         ):
@@ -74,9 +77,14 @@ def _groups(classifier: Classifier, smoothing: Smoothing, clouds: Sequence[Cloud
         start = stop
 
 
+@dataclass(frozen=True)
 class _Group:
-    def __init__(self, classifier: Classifier, clouds: Sequence[Cloud], indices: Sequence[int], seed: int) -> None:
-        self.classifier, self.clouds, self.indices, self.seed = classifier, clouds, indices, seed
+    classifier: Classifier
+    clouds: Sequence[Cloud]
+    indices: Sequence[int]
+    seed: int
+    #: About how many each object will get.
+    draws: int
 
     def run(self, chain: Sequence[Smoothing], algorithm: Callable[[Sampler], list[Result]]) -> list[tuple[Result, str]]:
         """Each object's result, and the precision of its votes."""
@@ -95,4 +103,4 @@ class _Group:
             extents = [all_extents[cloud] for cloud in objects]
             return algorithm(Sampler(votes, classes, extents, self.seed, [self.indices[cloud] for cloud in objects]))
 
-        return self.classifier.audited(on_some, len(self.clouds), size)
+        return self.classifier.audited(on_some, len(self.clouds), size, self.draws)

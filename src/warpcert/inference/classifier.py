@@ -15,7 +15,7 @@ from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
-from warpcert.inference.pruning import Pruned, can_prune
+from warpcert.inference.pruning import Pruned, voxels_across
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
 from warpcert.models.foreign import in_eval_mode
@@ -57,6 +57,8 @@ class Classifier:
         self.batcher = Batcher(network, self.device, batch_size, thread_safe=self.ours)
         self.reference = (Reference if self.ours else UsersReference)(network, self.batcher)
         self.shortcuts = self._shortcuts(precision)
+        self._may_prune = self.ours and precision == "auto" and self.device.type == "cpu"
+        self._pruned: Pruned | None = None
         self._probed: dict[int, np.ndarray] = {}
         self._identities: dict[int, Identity] = {}
         #: Told how many draws each request had.
@@ -72,9 +74,16 @@ class Classifier:
         if not self.ours:  # How a user's module takes rounding cannot be known, so it gets 16 bits only on request.
             return [Autocast(self.network, self.batcher, dtype)] if dtype else []
         reduced = dtype or inference_dtype(self.device)
-        if not dtype and self.device.type == "cpu" and can_prune(self.network):
-            return [Pruned(self.network, self.batcher, reduced), Fused(self.network, self.batcher)]
         return [Fused(self.network, self.batcher, own) for own in (reduced, torch.float32) if own]
+
+    def backends(self, points: int, draws: int) -> list[Backend]:
+        """For objects that get about this many draws each, from the fastest to the reference."""
+        across = voxels_across(self.network, points, draws) if self._may_prune else 0
+        if not across:
+            return [*self.shortcuts, self.reference]
+        if self._pruned is None or self._pruned.across != across:  # Only one table is kept.
+            self._pruned = Pruned(self.network, self.batcher, across)
+        return [self._pruned, self.shortcuts[-1], self.reference]
 
     def probe_logits(self, points: int) -> np.ndarray:
         """On fixed clouds of this size. The first call refuses a network that does not run, or voids the proof."""
@@ -124,18 +133,18 @@ class Classifier:
         def classify(objects: Sequence[int], vote: Vote) -> list[np.ndarray]:
             return [vote(owners, keys, lambda rows: clouds[rows].to(self.device))]
 
-        return self.audited(classify, 1, clouds.shape[1])[0][0]
+        return self.audited(classify, 1, clouds.shape[1], len(clouds))[0][0]
 
     def audited(
-        self, procedure: Callable[[Sequence[int], Vote], list[Result]], objects: int, points: int
+        self, procedure: Callable[[Sequence[int], Vote], list[Result]], objects: int, points: int, draws: int
     ) -> list[tuple[Result, str]]:
         """Run `procedure` on a group of objects, and again, more exactly, on those that fail their audit.
 
-        Returns each object's result, and the lowest precision that its votes were allowed.
+        Each gets about `draws` draws. Returns each one's result, and the lowest precision that its votes were allowed.
         """
         self.probe_logits(points)
         results: dict[int, tuple[Result, str]] = {}
-        waiting, backends = list(range(objects)), [*self.shortcuts, self.reference]
+        waiting, backends = list(range(objects)), self.backends(points, draws)
         while waiting:
             if self.reference.random:  # No shortcut would draw the same numbers.
                 backends = [self.reference]

@@ -1,4 +1,4 @@
-"""The shortcut for PointNets: which of their wide layers are fixed functions of position, and so can be pruned."""
+"""The shortcut for PointNets: which of their wide layers can be pruned, and how fine a table an object repays."""
 
 import torch
 from torch import Tensor, nn
@@ -7,14 +7,38 @@ from warpcert.inference.backends import Fused
 from warpcert.inference.batching import Batcher
 from warpcert.models import Network
 from warpcert.models.pointnet import PointNet, TNetPointNet
+from warpcert.ops import MLP
+from warpcert.ops.devices import inference_dtype, integer_dtype
 from warpcert.ops.fused import fuse
-from warpcert.ops.pruned import PrunedMLP, is_prunable
+from warpcert.ops.pruned import BRICK, REACHES, PrunedMLP, is_prunable
+
+#: For all of a network's tables, were every voxel filled.
+MOST_BYTES = 290 * 10**6
+#: A brick of the grid is worth this many points through the plain layers, counting that many are never filled.
+_POINTS_A_BRICK = 180
+#: A coarser grid, or a smaller cloud, prunes too little.
+_LEAST_BRICKS_ACROSS, _LEAST_POINTS = 5, 32
 
 
-def can_prune(network: Network) -> bool:
-    if isinstance(network, PointNet):
-        return network.pooling == "max" and is_prunable(network.shared)
-    return isinstance(network, TNetPointNet)
+def _functions_of_position(network: Network) -> list[list[MLP]]:
+    """Each is MLPs in a row that end in a max-pool."""
+    if isinstance(network, PointNet) and network.pooling == "max":
+        return [[network.shared]]
+    if isinstance(network, TNetPointNet):
+        # The last wide layer comes after a 64×64 matrix of each cloud's own, which no table can foresee.
+        return [[network.input_transform.shared], [network.lift, network.feature_transform.shared]]
+    return []
+
+
+def voxels_across(network: Network, points: int, draws: int) -> int:
+    """The finest grid that one object's draws repay, whatever other objects there are. Zero if none does."""
+    functions = _functions_of_position(network)
+    if not functions or not all(map(is_prunable, functions)) or points < _LEAST_POINTS:
+        return 0
+    channels = sum(mlps[-1].layers[-1].linear.out_features for mlps in functions)
+    bricks = min(points * draws / _POINTS_A_BRICK, MOST_BYTES / (len(REACHES) * channels * BRICK**3))
+    across = int(bricks ** (1 / 3))
+    return BRICK * across if across >= _LEAST_BRICKS_ACROSS else 0
 
 
 class Pruned(Fused):
@@ -23,26 +47,29 @@ class Pruned(Fused):
     # A missed winner is rare, so an object's first draws may well show none.
     least_tolerance = 5e-3
 
-    def __init__(self, network: Network, batcher: Batcher, reduced: torch.dtype | None) -> None:
-        """bfloat16 is worth its error only where a wide layer stays dense."""
-        #: Rounding to bfloat16 would move values by more than a ceiling allows for.
-        self.table_dtype = torch.int16 if reduced == torch.int16 else torch.float32
-        super().__init__(network, batcher, reduced if reduced and isinstance(network, TNetPointNet) else self.table_dtype)
+    def __init__(self, network: Network, batcher: Batcher, across: int) -> None:
+        # bfloat16 is worth its error only where a wide layer stays dense.
+        choose = inference_dtype if isinstance(network, TNetPointNet) else integer_dtype
+        super().__init__(network, batcher, choose(batcher.device) or torch.float32)
+        self.across = across
+
+    @property
+    def precision(self) -> str:
+        return "int16" if self.dtype == torch.float32 else super().precision
 
     @property
     def name(self) -> str:
         return "pruned"
 
     def build(self) -> nn.Module:
-        network, fused = self.network, fuse(self.network, self.dtype)
-        if isinstance(network, TNetPointNet):
-            # The last wide layer comes after a 64×64 matrix of each cloud's own, which no table can foresee.
-            fused.input_transform.shared = PrunedMLP([network.input_transform.shared], self.table_dtype)
-            shared = PrunedMLP([network.lift, network.feature_transform.shared], self.table_dtype)
-            fused.feature_transform = _FeatureTransform(fused.lift, shared, fused.feature_transform.head)
+        fused = fuse(self.network, self.dtype)
+        first, *others = (PrunedMLP(mlps, self.across, self.dtype) for mlps in _functions_of_position(self.network))
+        if others:
+            fused.input_transform.shared = first
+            fused.feature_transform = _FeatureTransform(fused.lift, others[0], fused.feature_transform.head)
             fused.lift = nn.Identity()
         else:
-            fused.shared = PrunedMLP([network.shared], self.table_dtype)
+            fused.shared = first
         return fused
 
 

@@ -1,4 +1,6 @@
-"""The CPU kernel of `integers.py`."""
+"""The CPU kernel of `integers.py`. Its sums are exact, so a row's result depends on no other row."""
+
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,57 +13,91 @@ _LENGTH = np.float32(32_000)
 #: Keeps the scale of a row of zeros finite.
 _LEAST_SQUARE = np.float32(1e-30)
 #: These and one panel of weights stay in the fastest cache.
-_ROWS_AT_ONCE = 8 * TILE_ROWS
+ROWS_AT_ONCE = 8 * TILE_ROWS
 
 
-def pack(weight: Array, bias: Array) -> tuple[Array, Array, Array]:
-    """The weight in panels as `integer_tile` takes them, the unit of each of its rows, and the bias; all padded."""
-    spare_outputs, spare_inputs = -len(weight) % TILE_COLUMNS, weight.shape[1] % 2
-    weight = np.pad(weight, ((0, spare_outputs), (0, spare_inputs)))
-    units = np.sqrt(np.square(weight).sum(1) + _LEAST_SQUARE) / _LENGTH
-    whole = np.rint(weight / units[:, None]).reshape(-1, TILE_COLUMNS, weight.shape[1] // 2, 2).swapaxes(1, 2)
-    panels = _aligned(whole.shape, torch.int16)
-    panels[:] = whole
-    return panels, units, np.pad(bias, (0, spare_outputs))
-
-
-def _aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+def aligned(*shape: int, dtype: torch.dtype = torch.float32) -> Array:
     """NumPy's own arrays may start in the middle of a line of the cache."""
     return torch.empty(shape, dtype=dtype, device="cpu").numpy()
 
 
+class Rounded(NamedTuple):
+    """Rows of whole numbers, each in a unit of its own."""
+
+    whole: Array
+    units: Array
+
+    @classmethod
+    def zeros(cls, rows: int, columns: int) -> Self:
+        whole = aligned(rows, columns, dtype=torch.int16)
+        whole.fill(0)
+        return cls(whole, np.zeros(rows, np.float32))
+
+    @classmethod
+    def of(cls, values: Array, rows: int, columns: int) -> Self:
+        """Padded with zeros to this shape."""
+        rounded = cls.zeros(rows, columns)
+        round_rows(np.ascontiguousarray(values, np.float32), rounded)
+        return rounded
+
+
+class Packed(NamedTuple):
+    """A linear layer and its leaky ReLU, with the weight in panels as `integer_tile` takes them."""
+
+    panels: Array
+    units: Array
+    bias: Array
+    slope: np.float32
+
+    @classmethod
+    def of(cls, weight: Array, bias: Array, slope: float) -> Self:
+        count, steps = -(-len(weight) // TILE_COLUMNS), -(-weight.shape[1] // 2)
+        whole, units = Rounded.of(weight, count * TILE_COLUMNS, 2 * steps)
+        panels = aligned(count, steps, TILE_COLUMNS, 2, dtype=torch.int16)
+        panels[:] = whole.reshape(count, TILE_COLUMNS, steps, 2).swapaxes(1, 2)
+        return cls(panels, units, np.array(bias, np.float32), np.float32(slope))
+
+    def room(self, rows: int) -> tuple[Rounded, Array, Array]:
+        """For `apply`: the rounded inputs, their sums, and that many rows of results."""
+        sums = aligned(ROWS_AT_ONCE, len(self.units), dtype=torch.int32)
+        return Rounded.zeros(ROWS_AT_ONCE, 2 * self.panels.shape[1]), sums, aligned(rows, len(self.bias))
+
+
 @summing_kernel
-def _linear(
-    rows: Array, panels: Array, units: Array, bias: Array, slope: float, result: Array, work: tuple[Array, Array, Array]
-) -> None:
-    whole, row_units, sums = work
-    for first in range(0, len(rows), _ROWS_AT_ONCE):
-        count = min(_ROWS_AT_ONCE, len(rows) - first)
-        for row in range(count):
-            source, square = np.uint64(first + row), _LEAST_SQUARE
-            for i in range(rows.shape[1]):
-                square += rows[source, i] * rows[source, i]
-            row_units[row] = np.sqrt(square) / _LENGTH
-        for row in range(count):
-            source, scale = np.uint64(first + row), np.float32(1) / row_units[row]
-            for i in range(rows.shape[1]):
-                whole[row, i] = np.int32(np.rint(rows[source, i] * scale))
+def round_rows(rows: Array, rounded: Rounded) -> None:
+    whole, units = rounded
+    for row in range(len(rows)):
+        square = _LEAST_SQUARE
+        for i in range(rows.shape[1]):
+            square += rows[row, i] * rows[row, i]
+        units[row] = np.sqrt(square) / _LENGTH
+    for row in range(len(rows)):
+        scale = np.float32(1) / units[row]
+        for i in range(rows.shape[1]):
+            whole[row, i] = np.int32(np.rint(rows[row, i] * scale))
+
+
+@summing_kernel
+def apply(layer: Packed, rows: Array, room: tuple[Rounded, Array, Array]) -> Array:
+    (panels, units, bias, slope), (rounded, sums, result) = layer, room
+    for first in range(0, len(rows), ROWS_AT_ONCE):
+        count = min(ROWS_AT_ONCE, len(rows) - first)
+        round_rows(rows[first : first + count], rounded)
         for panel in range(len(panels)):
             for row in range(0, count, TILE_ROWS):
-                integer_tile(whole, row, panels, panel, sums)
+                integer_tile(rounded.whole, row, panels, panel, sums)
         for row in range(count):
-            source, unit = np.uint64(first + row), row_units[row]
+            target, unit = np.uint64(first + row), rounded.units[row]
             for i in range(len(bias)):
                 value = np.float32(sums[row, i]) * unit * units[i] + bias[i]
-                result[source, i] = value * slope if value < 0 else value
+                result[target, i] = value * slope if value < 0 else value
+    return result[: len(rows)]
 
 
-def linear(rows: Array, panels: Array, units: Array, bias: Array, slope: float) -> Array:
-    """A leaky ReLU of `rows @ weight.T + bias`, with the rest from `pack`. A row that overflows gives NaN."""
-    if (rows.shape[1] + 1) // 2 != panels.shape[1]:
+def linear(layer: Packed, rows: Array) -> Array:
+    """The layer's outputs. A row that overflows gives NaN."""
+    if (rows.shape[1] + 1) // 2 != layer.panels.shape[1]:
         raise ValueError(f"rows of {rows.shape[1]} values do not fit the layer")
-    result = _aligned((len(rows), len(bias)), torch.float32)
-    whole = np.zeros((_ROWS_AT_ONCE, 2 * panels.shape[1]), np.int16)
-    work = whole, np.empty(_ROWS_AT_ONCE, np.float32), np.empty((_ROWS_AT_ONCE, len(bias)), np.int32)
-    _linear(rows, panels, units, bias, np.float32(slope), result, work)
-    return result
+    room = layer.room(len(rows))
+    apply(layer, np.ascontiguousarray(rows, np.float32), room)
+    return room[-1]

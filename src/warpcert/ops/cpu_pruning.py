@@ -1,29 +1,59 @@
 """The CPU kernel of `pruned.py`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numba import njit
 
 from warpcert.ops.cpu import Array, kernel
+from warpcert.ops.cpu_int16 import ROWS_AT_ONCE, Packed, Rounded, apply, linear, round_rows
+from warpcert.ops.cpu_voxels import SATURATED, Grid
 from warpcert.ops.intrinsics import LINE, SPAN, dot, greater_bytes, lowest_bit, prefetch
-from warpcert.ops.voxels import SATURATED
 
 #: A product on its own costs about as much as this many in a whole matrix.
 _LONE_PRODUCT_COST = 5
 #: How many points ahead a row of ceilings is asked for.
 _LOOK_AHEAD = 4
-_POINTS_AT_ONCE = 16
+
+
+class Table:
+    """Layers from coordinates to a ReLU, and a grid of their ceilings for each reach that is asked for."""
+
+    def __init__(self, layers: Sequence[tuple[Array, Array, float]], across: int) -> None:
+        *narrow, (weight, bias, _) = layers
+        self.channels, self.across = len(bias), across
+        # The kernel reads whole lines of ceilings, and whole spans of weights.
+        spare = -len(bias) % LINE
+        weight, self.bias = np.pad(weight, ((0, spare), (0, 0))), np.pad(bias, (0, spare)).astype(np.float32)
+        self.weight = Rounded.of(weight, len(weight), -(-weight.shape[1] // SPAN) * SPAN)
+        self.layers = tuple(Packed.of(*layer) for layer in [*narrow, (weight, self.bias, 0.0)])
+        self.grids: dict[float, Grid] = {}
+
+    def values(self, points: Array) -> Array:
+        for layer in self.layers:
+            points = linear(layer, points)
+        return points
+
+    def maxima(self, clouds: Array, reach: float) -> Array:
+        """Of `values` over each cloud. One in which too many products pass the ceilings gets NaN in channel 0."""
+        grid = self.grids.get(reach) or self.grids.setdefault(reach, Grid(self.values, reach, self.across))
+        narrow, (channels, width) = self.layers[:-1], self.weight.whole.shape
+        rooms, hidden = tuple(layer.room(ROWS_AT_ONCE) for layer in narrow), Rounded.zeros(ROWS_AT_ONCE, width)
+        maxima, table = np.empty((len(clouds), channels), np.float32), (grid.ceilings, grid.steps, grid.rows(clouds))
+        _pruned_max(np.ascontiguousarray(clouds), narrow, rooms, hidden, (self.weight, self.bias), table, maxima)
+        return maxima[:, : self.channels]
 
 
 @njit(inline="always")
-def _list_passing(ceilings: Array, rows: Array, first: int, last: int, floors: Array, lines: Array, pairs: Array) -> int:
+def _list_passing(ceilings: Array, rows: Array, points: range, floors: Array, lines: Array, pairs: Array) -> int:
     """Puts each (point, channel) whose ceiling is above the channel's floor in `pairs`, and counts them."""
     channels, count, passed = len(floors), 0, 0
-    for point in range(first, last):
+    for point in points:
         row, ahead = rows[point] * channels, rows[min(point + _LOOK_AHEAD, len(rows) - 1)] * channels
         for start in range(0, channels, LINE):
             prefetch(ceilings, ahead + start)
             mask = greater_bytes(ceilings, row + start, floors, start)
-            lines[0, np.uint64(count)], lines[1, np.uint64(count)] = mask, (point << 32) | start
+            lines[0, np.uint64(count)], lines[1, np.uint64(count)] = mask, (point % ROWS_AT_ONCE << 32) | start
             count += mask != 0
     # Each round takes one channel from every line that has any left, so that no branch depends on a mask.
     while count:
@@ -40,43 +70,37 @@ def _list_passing(ceilings: Array, rows: Array, first: int, last: int, floors: A
 
 @kernel
 def _pruned_max(
-    hidden: Array, layer: tuple[Array, Array], table: tuple[Array, Array], rows: Array, maxima: Array, work: tuple
+    clouds: Array, narrow: tuple, rooms: tuple, hidden: Rounded, widest: tuple, table: tuple, maxima: Array
 ) -> None:
-    (weight, bias), (ceilings, steps), (floors, lines, pairs, products) = layer, table, work
+    ((weight, units), bias), (ceilings, steps, rows) = widest, table
     size, (channels, width) = rows.shape[1], weight.shape
-    for cloud in range(len(rows)):
-        best = maxima[cloud]
-        for channel in range(channels):
-            best[channel] = floors[channel] = 0
+    #: Each channel's largest product so far, and what it comes to in whole steps.
+    best, floors = np.empty(channels, np.float32), np.empty(channels, np.uint8)
+    pairs = np.empty(ROWS_AT_ONCE * channels, np.int64)
+    lines = np.empty((2, len(pairs) // LINE), np.int64)
+    for cloud in range(len(clouds)):
+        best[:], floors[:], result = -np.inf, 0, maxima[cloud]
         # The first few points win most channels, whatever the cloud.
         allowance, first = (size // _LONE_PRODUCT_COST + 4) * channels, 0
         while first < size and allowance >= 0:
+            if first % ROWS_AT_ONCE == 0:
+                values = clouds[cloud, first : first + ROWS_AT_ONCE]
+                for layer in range(len(narrow)):
+                    values = apply(narrow[layer], values, rooms[layer])
+                round_rows(values, hidden)
             # Maxima soon settle, so ever more points can be compared with the same ones.
-            last = min(size, first + min(first // 4 + 1, _POINTS_AT_ONCE))
-            passed = _list_passing(ceilings, rows[cloud], first, last, floors, lines, pairs)
+            last = min(size, first + first // 3 + 1, (first // ROWS_AT_ONCE + 1) * ROWS_AT_ONCE)
+            passed = _list_passing(ceilings, rows[cloud], range(first, last), floors, lines, pairs)
             for pair in range(passed):
-                point, channel, total = cloud * size + (pairs[pair] >> 32), pairs[pair] & 0xFFFFFFFF, np.float32(0)
-                for start in range(0, width, SPAN):
-                    total += dot(weight, channel * width + start, hidden, point * width + start)
-                products[pair] = total
-            for pair in range(passed):
-                at = np.uint32(pairs[pair])
-                best[at] = value = max(best[at], products[pair] + bias[at])
+                point, channel = np.uint32(pairs[pair] >> 32), np.uint32(pairs[pair])
+                total = dot(weight, channel * width, hidden.whole, point * width)
+                for start in range(SPAN, width, SPAN):
+                    total += dot(weight, channel * width + start, hidden.whole, point * width + start)
+                best[channel] = max(best[channel], np.float32(total) * hidden.units[point])
+            for at in range(channels):
+                value = best[at] * units[at] + bias[at]
+                result[at] = value = value if value > 0 else np.float32(0)
                 floors[at] = np.int32(min(value * steps[at], np.float32(SATURATED - 1)))
             allowance, first = allowance - passed, last
         if first < size:
-            best[0] = np.nan
-
-
-def pruned_max(hidden: Array, weight: Array, bias: Array, ceilings: Array, steps: Array, rows: Array) -> Array:
-    """`relu(hidden @ weight.T + bias).max(1)`, from the products whose ceiling is above the maximum so far.
-
-    `rows` are the points' places in `ceilings`. A cloud in which too many products pass gets NaN in channel 0.
-    """
-    channels, width = weight.shape
-    if channels % LINE or width % SPAN or hidden.shape != (*rows.shape, width) or not hidden.flags.c_contiguous:
-        raise ValueError("the kernel reads whole lines and spans")
-    maxima, most = np.empty((len(rows), channels), np.float32), _POINTS_AT_ONCE * channels
-    work = np.empty(channels, np.uint8), np.empty((2, most // LINE), np.int64), np.empty(most, np.int64)
-    _pruned_max(hidden, (weight, bias), (ceilings, steps), rows, maxima, (*work, np.empty(most, np.float32)))
-    return maxima
+            result[0] = np.nan

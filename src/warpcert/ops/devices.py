@@ -59,9 +59,14 @@ def reduced_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def inference_dtype(device: torch.device) -> torch.dtype | None:
-    """As `reduced_dtype`, or else int16. Its kernel is shaped for AVX2, and loses to float32 in wider vectors."""
-    has_avx2 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return reduced_dtype(device) or (torch.int16 if has_avx2 else None)
+    """As `reduced_dtype`, or else what `integer_dtype` gives."""
+    return reduced_dtype(device) or integer_dtype(device)
+
+
+def integer_dtype(device: torch.device) -> torch.dtype | None:
+    """int16, where one instruction multiplies two pairs of them. Elsewhere its kernel is right, but no faster."""
+    is_recent_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return torch.int16 if is_recent_x86 else None
 
 
 @contextmanager

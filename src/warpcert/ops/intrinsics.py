@@ -13,9 +13,17 @@ from numba.extending import intrinsic
 LINE = 64
 #: Values that `dot` multiplies.
 SPAN = 128
-#: The outputs that `integer_tile` keeps in registers: AVX2 has 16, of 8 values each.
-TILE_ROWS, TILE_COLUMNS = 4, 16
-_LANES = 8
+#: The outputs of `integer_tile`.
+TILE_ROWS, TILE_COLUMNS = 4, 32
+#: Registers of sums for each row. With the operands, that fills the 16 of AVX2.
+_REGISTERS = 2
+_INT16 = ir.IntType(16)
+
+
+def _lanes(context: Any) -> int:
+    """The 32-bit values in a register of the processor that is compiled for. No result depends on it."""
+    _, _, features = context.codegen().magic_tuple()
+    return 16 if "+avx512bw" in features else 8
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
@@ -24,6 +32,13 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> 
 
 def _pick(builder: Any, vector: Any, places: Sequence[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(cgutils.int32_t, len(places))(list(places)))
+
+
+def _multiply_pairs(builder: Any, left: Any, right: Any) -> Any:
+    """For two vectors of int16, the int32 sum of each two neighbouring products. x86 has one instruction for it."""
+    count = left.type.count
+    terms = builder.mul(*(builder.sext(own, ir.VectorType(cgutils.int32_t, count)) for own in (left, right)))
+    return builder.add(*(_pick(builder, terms, range(first, count, 2)) for first in (0, 1)))
 
 
 def _load_pair(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> list[Any]:
@@ -45,18 +60,16 @@ def greater_bytes(typing: Any, left: Any, left_start: Any, right: Any, right_sta
 
 @intrinsic
 def dot(typing: Any, left: Any, left_start: Any, right: Any, right_start: Any) -> Any:
-    """The inner product of `SPAN` float32 from these flat offsets. A loop this short is mostly its own overhead."""
+    """The inner product of `SPAN` int16 from these flat offsets. A loop this short is mostly its own overhead."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        span = ir.VectorType(ir.FloatType(), SPAN)
-        terms = builder.fmul(*_load_pair(context, builder, signature, values, span), flags=["contract"])
-        # In halves: left to reorder the sum, LLVM makes each addition wait for the one before.
+        spans = _load_pair(context, builder, signature, values, ir.VectorType(_INT16, SPAN))
+        terms = _multiply_pairs(builder, *spans)
         while (half := terms.type.count // 2) > 0:
-            halves = [_pick(builder, terms, range(at, at + half)) for at in (0, half)]
-            terms = builder.fadd(*halves, flags=["contract"])
+            terms = builder.add(*(_pick(builder, terms, range(at, at + half)) for at in (0, half)))
         return builder.extract_element(terms, cgutils.int32_t(0))
 
-    return types.float32(left, types.intp, right, types.intp), build
+    return types.int32(left, types.intp, right, types.intp), build
 
 
 @intrinsic
@@ -89,32 +102,29 @@ def integer_tile(typing: Any, rows: Any, first_row: Any, panels: Any, panel: Any
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         rows, panels, sums = (context.make_array(signature.args[at])(context, builder, values[at]) for at in (0, 2, 4))
         first_row, panel, steps = values[1], values[3], builder.extract_value(panels.shape, 1)
-        lanes, constant = ir.VectorType(cgutils.int32_t, _LANES), steps.type
-        parts = TILE_COLUMNS // _LANES
+        count, constant = _lanes(context), steps.type
+        lanes, halves = ir.VectorType(cgutils.int32_t, count), ir.VectorType(_INT16, 2 * count)
+        parts = TILE_COLUMNS // count
+        own_rows = [builder.add(first_row, constant(row)) for row in range(TILE_ROWS)]
+        stride = builder.mul(builder.extract_value(panels.shape, 0), constant(parts))
 
         def at(array: Any, kind: Any, major: Any, stride: Any, minor: Any) -> Any:
             start = builder.bitcast(array.data, kind.as_pointer())
             return builder.gep(start, [builder.add(builder.mul(major, stride), minor)])
 
-        def widened(pairs: Any) -> Any:
-            halves = builder.bitcast(pairs, ir.VectorType(ir.IntType(16), 2 * _LANES))
-            return builder.sext(halves, ir.VectorType(cgutils.int32_t, 2 * _LANES))
-
-        places = list(product(range(TILE_ROWS), range(parts)))
-        totals = {place: cgutils.alloca_once_value(builder, lanes(None)) for place in places}
-        own_rows = [builder.add(first_row, constant(row)) for row in range(TILE_ROWS)]
-        with cgutils.for_range(builder, steps) as loop:
-            step = builder.add(builder.mul(panel, steps), loop.index)
-            for row, part in places:
-                pair = builder.load(at(rows, cgutils.int32_t, own_rows[row], steps, loop.index))
-                inputs = _pick(builder, builder.insert_element(lanes(None), pair, constant(0)), [0] * _LANES)
-                weights = builder.load(at(panels, lanes, step, constant(parts), constant(part)), align=2)
-                terms = builder.mul(widened(inputs), widened(weights))
-                both = builder.add(*(_pick(builder, terms, range(first, 2 * _LANES, 2)) for first in (0, 1)))
-                builder.store(builder.add(builder.load(totals[row, part]), both), totals[row, part])
-        stride = builder.mul(builder.extract_value(panels.shape, 0), constant(parts))
-        for (row, part), total in totals.items():
-            column = builder.add(builder.mul(panel, constant(parts)), constant(part))
-            builder.store(builder.load(total), at(sums, lanes, own_rows[row], stride, column), align=4)
+        for first_part in range(0, parts, _REGISTERS):
+            places = product(range(TILE_ROWS), range(first_part, first_part + _REGISTERS))
+            totals = {place: cgutils.alloca_once_value(builder, lanes(None)) for place in places}
+            with cgutils.for_range(builder, steps) as loop:
+                step = builder.add(builder.mul(panel, steps), loop.index)
+                for (row, part), total in totals.items():
+                    pair = builder.load(at(rows, cgutils.int32_t, own_rows[row], steps, loop.index), align=2)
+                    inputs = _pick(builder, builder.insert_element(lanes(None), pair, constant(0)), [0] * count)
+                    weights = builder.load(at(panels, halves, step, constant(parts), constant(part)), align=2)
+                    terms = _multiply_pairs(builder, builder.bitcast(inputs, halves), weights)
+                    builder.store(builder.add(builder.load(total), terms), total)
+            for (row, part), total in totals.items():
+                column = builder.add(builder.mul(panel, constant(parts)), constant(part))
+                builder.store(builder.load(total), at(sums, lanes, own_rows[row], stride, column), align=4)
 
     return types.void(rows, types.intp, panels, types.intp, sums), build

@@ -3,77 +3,83 @@
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from warpcert.ops.fused import FusedMLP, frozen
+from warpcert.ops.fused import FusedMLP, norm_as_affine, own_bias
 from warpcert.ops.kernels import numba_or
-from warpcert.ops.layers import MLP, through
-from warpcert.ops.linear import FrozenLinear
+from warpcert.ops.layers import MLP, Layer, through
 from warpcert.ops.pooling import Pooling
-from warpcert.ops.voxels import Table
 
-#: Each cloud uses the smallest grid that holds it. One of these holds a normalised cloud under mild noise.
-_REACHES = 1.25 * 2.0 ** np.arange(-8, 17)
-#: The kernel takes the widest layer's outputs and inputs in whole multiples of these.
-_OUTPUT_STEP, _INPUT_STEP = 64, 128
-_LEAST_POINTS, _LEAST_CHANNELS = 32, 256
-_POINTS_AT_ONCE = 1024
-
-
-def is_prunable(mlp: MLP) -> bool:
-    """Whether its last layer is wide enough to repay a table, and gives nothing below zero, where ceilings start."""
-    *narrow, last = mlp.layers
-    return bool(narrow) and last.linear.out_features >= _LEAST_CHANNELS and last.slope == 0 and not last.norm_last
+#: In radii of the objects that the network knows. A cloud uses the smallest grid that holds it.
+REACHES = (1.1, 2.2, 4.4)
+#: Voxels along a brick's edge. A brick is filled at once, so that its voxels share their corners.
+BRICK = 4
+#: The coordinates of objects of radius 1 have a standard deviation between this and its double.
+_UNIT_SPREAD = 0.28
+_LEAST_CHANNELS = 256
 
 
-def _padded(layer: FrozenLinear, outputs: int, inputs: int, slope: float, dtype: torch.dtype) -> FrozenLinear:
-    """With zeros, up to multiples of these sizes."""
-    rows, columns = -layer.weight.shape[0] % outputs, -layer.weight.shape[1] % inputs
-    weight, bias = F.pad(layer.weight, (0, columns, 0, rows)), F.pad(layer.bias, (0, rows))
-    return frozen(weight, bias, slope, dtype, weight.device)
+def is_prunable(mlps: Sequence[MLP]) -> bool:
+    """Whether these MLPs in a row take coordinates alone, and end in a ReLU that is wide enough to repay a table."""
+    layers = [layer for mlp in mlps for layer in mlp.layers]
+    if len(layers) < 2 or layers[0].linear.in_features != 3 or any(layer.norm_last for layer in layers):
+        return False
+    return layers[-1].linear.out_features >= _LEAST_CHANNELS and layers[-1].slope == 0
+
+
+def _home(layer: Layer) -> tuple[np.ndarray, float]:
+    """The rough centre and radius of the objects that a first layer was trained on, as its batch norm recalls them."""
+    if layer.norm is None or layer.norm.running_var is None:
+        return np.zeros(3, np.float32), 1.0
+    weight, mean = layer.linear.weight.detach().double(), norm_as_affine(layer)[0] - own_bias(layer)
+    spread = (layer.norm.running_var.sum() / weight.square().sum()).sqrt().nan_to_num(1).clamp(1e-9, 1e9)
+    radius = 2 ** (spread / _UNIT_SPREAD).log2().floor()
+    centre = (weight.pinverse() @ mean / radius).round() * radius
+    return centre.float().numpy(), float(radius)
 
 
 class PrunedMLP(nn.Module):
-    """MLPs in a row, from coordinates to a max-pool, on the CPU. `dtype` is float32 or int16."""
+    """MLPs in a row, from coordinates to a max-pool, in 16-bit integers on the CPU."""
 
-    def __init__(self, mlps: Sequence[MLP], dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, mlps: Sequence[MLP], across: int, dtype: torch.dtype) -> None:
+        """Each grid is `across` voxels wide. Clouds that no grid helps with take every product, in `dtype`."""
         super().__init__()
         *self.before, self.dense = (FusedMLP(mlp, dtype) for mlp in mlps)
-        *narrow, last_narrow, widest = self.dense.layers
-        self.narrow = [*self.before, *narrow, _padded(last_narrow, _INPUT_STEP, 1, last_narrow.slope, dtype)]
-        self.widest, self.channels = _padded(widest, _OUTPUT_STEP, _INPUT_STEP, 1.0, dtype), len(widest.bias)
-        self.table = Table(partial(through, [*self.narrow, self.widest]))
+        self.across, (self.centre, radius) = across, _home(mlps[0].layers[0])
+        self.reaches = [radius * reach for reach in REACHES]
+        self._tables: dict[ModuleType, Any] = {}
 
     def forward(self, clouds: Tensor, pooling: Pooling = "max") -> Tensor:
         densely = partial(self._densely, clouds, pooling)
-        if pooling != "max" or clouds.shape[1] < _LEAST_POINTS:
+        if pooling != "max":
             return densely()
-        return numba_or(clouds.device, partial(self._pruned, clouds), densely, module="cpu_pruning")
+        return numba_or(clouds.device, partial(self._pruned, clouds), densely, "cpu_pruning")
+
+    def table(self, cpu: ModuleType) -> Any:
+        """Threads that meet here get the same one."""
+        if cpu not in self._tables:
+            folded = [layer for mlp in [*self.before, self.dense] for layer in mlp.folded]
+            (first, shift, slope), *rest = ((weight.numpy(), bias.numpy(), slope) for weight, bias, slope in folded)
+            self._tables.setdefault(cpu, cpu.Table([(first, shift + first @ self.centre, slope), *rest], self.across))
+        return self._tables[cpu]
 
     def _densely(self, clouds: Tensor, pooling: Pooling) -> Tensor:
         return self.dense(through(self.before, clouds), pooling)
 
-    def _pruned(self, clouds: Tensor, kernels: ModuleType) -> Tensor:
-        points = clouds.contiguous().numpy()
-        sizes = np.searchsorted(_REACHES, np.abs(points).max((1, 2)))
-        maxima = np.full((len(points), self.channels), np.nan, np.float32)
-        for size in np.unique(sizes[sizes < len(_REACHES)]):
-            members = np.flatnonzero(sizes == size)
-            maxima[members] = self._in_grid(kernels, points[members], float(_REACHES[size]))[:, : self.channels]
+    def _pruned(self, clouds: Tensor, cpu: ModuleType) -> Tensor:
+        table, points = self.table(cpu), clouds.numpy()
+        if self.centre.any():
+            points = points - self.centre
+        grids = np.searchsorted(self.reaches, np.abs(points).max((1, 2)))
+        maxima = np.full((len(points), table.channels), np.nan, np.float32)
+        for grid, reach in enumerate(self.reaches):
+            if (members := grids == grid).any():
+                maxima[members] = table.maxima(points[members], reach)
         # Clouds beyond every grid are left, and those on which the kernel gave up.
         if (left := np.isnan(maxima[:, 0])).any():
-            maxima[left] = self._densely(torch.from_numpy(points[left]), "max").numpy()
+            maxima[left] = self._densely(clouds[left], "max").numpy()
         return torch.from_numpy(maxima)
-
-    def _in_grid(self, kernels: ModuleType, points: np.ndarray, reach: float) -> np.ndarray:
-        grid, rows = self.table.look_up(points, reach)
-        constants = self.widest.weight.numpy(), self.widest.bias.numpy(), grid.ceilings, grid.steps.numpy()
-        size, maxima = max(1, _POINTS_AT_ONCE // points.shape[1]), []
-        for start in range(0, len(points), size):
-            hidden = through(self.narrow, torch.from_numpy(points[start : start + size]))
-            maxima.append(kernels.pruned_max(hidden.contiguous().numpy(), *constants, rows[start : start + size]))
-        return np.concatenate(maxima)
