@@ -105,4 +105,4 @@ def prediction_looks(procedure: Procedure) -> list[int]:
 
 
 def _by_class(counts: np.ndarray) -> dict[int, int]:
-    return {label: int(counts[label]) for label in np.flatnonzero(counts).tolist()}
+    return {label: count for label, count in enumerate(counts.tolist()) if count}

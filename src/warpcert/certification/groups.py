@@ -39,13 +39,17 @@ def certify_clouds(
     at_once = _EARLY_DRAWS if procedure.radius else min(procedure.samples, BLOCK) * (3 + len(chains[0])) // 4
     each = min(procedure.samples, _RADIUS_DRAWS) if procedure.radius else procedure.samples
     in_all = each * (3 + len(smoothings)) // 4
-    for members in _groups(classifier, smoothings[0], clouds, at_once):
+
+    def certify_group(members: slice) -> list[list[Certificate]]:
         group = _Group(classifier, clouds[members], indices[members], procedure.seed, in_all)
         certificates: list[list[Certificate]] = [[] for _ in group.clouds]
         for chain in chains:
             results = group.run(chain, partial(_certify, chain, procedure))
             for own, cloud, (found, precision) in zip(certificates, group.clouds, results):
                 own += [replace(certificate, precision=precision, frame=cloud.frame) for certificate in found]
+        return certificates
+
+    for certificates in classifier.map_groups(certify_group, _groups(classifier, smoothings[0], clouds, at_once)):
         yield from certificates
 
 

@@ -46,11 +46,12 @@ class Sampler:
             chains = [_chain(smoothings, self.generator(cloud, phase, block), size) for cloud in self.objects]
             answers = self.votes_on(self.objects, [chain.draws for chain in chains])
             for cloud, (chain, fresh) in enumerate(zip(chains, answers)):
-                votes = np.empty(size, np.int64)
-                for level, slots in enumerate(chain.slots):
+                votes, tallies = np.empty(size, np.int64), []
+                for slots in chain.slots:
                     votes[slots], fresh = fresh[: len(slots)], fresh[len(slots) :]
-                    counts.votes[cloud, level] += np.bincount(votes, minlength=self.classes)
-                    counts.evaluations[cloud, level] += len(slots)
+                    tallies.append(np.bincount(votes, minlength=self.classes))
+                counts.votes[cloud] += tallies
+                counts.evaluations[cloud] += [len(slots) for slots in chain.slots]
         return counts
 
     def start_poll(self, smoothing: Smoothing, samples: int) -> "Poll":
@@ -76,7 +77,7 @@ def _chain(smoothings: Sequence[Smoothing], generator: np.random.Generator, size
     slots, fresh = [np.arange(size)], [values.copy()]
     for old, new in pairwise(smoothings):
         slots.append(new.law.move(generator, values, old.scales, new.scales))
-        fresh.append(values[slots[-1]])
+        fresh.append(values.take(slots[-1], 0))
     return _Chain(Draws(np.concatenate(fresh), keys[np.concatenate(slots)]), slots)
 
 

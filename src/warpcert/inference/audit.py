@@ -19,6 +19,7 @@ import numpy as np
 from warpcert.inference.backends import Backend
 
 CALIBRATION_DRAWS = 16
+#: A power of two.
 SPOT_CHECK = 64
 #: So few draws do not repay the calibration of a slower shortcut.
 _HANDFUL = 2 * CALIBRATION_DRAWS
@@ -65,19 +66,21 @@ class Audit:
         return np.where(self.calibrated[rung] < CALIBRATION_DRAWS, np.inf, self.tolerances[rung])
 
     def _calibrate(self, rung: int, request: Request, votes: np.ndarray) -> None:
+        if self.calibrated[rung].min() == CALIBRATION_DRAWS:
+            return
         shortcut, tolerances, waiting = self.shortcuts[rung], self.tolerances[rung], np.flatnonzero(votes < 0)
         rows = waiting[self._calibration_rows(rung, request.owners[waiting])]
         if not len(rows):
             return
         exact, owners = request.logits(self.reference, rows), request.owners[rows]
-        votes[rows] = exact.argmax(1)
+        votes[rows], leads = _leaders(exact)
         # Float32's own rounding may choose another neighbour on a later draw, though it did on none of these.
         share = max(self.reference.network.rounding_tolerance, shortcut.least_tolerance)
         least = share * np.abs(np.nan_to_num(exact, neginf=0)).max(1)
         np.maximum.at(tolerances, owners, np.maximum(_SAFETY * _moves(request.logits(shortcut, rows), exact), least))
         # Where even the clearest draw is too close to call, the shortcut is wrong or saves nothing.
         clearest = np.zeros(len(tolerances))
-        np.maximum.at(clearest, owners, _leads(exact))
+        np.maximum.at(clearest, owners, leads)
         hopeless = owners[clearest[owners] < tolerances[owners]]
         tolerances[hopeless] = np.inf
         if len(hopeless):
@@ -86,7 +89,8 @@ class Audit:
     def _calibration_rows(self, rung: int, owners: np.ndarray) -> np.ndarray:
         """Spread over each object's rows, since a sweep's are ordered by σ."""
         chosen = [np.empty(0, np.int64)]
-        for owner, start, count in zip(*np.unique(owners, return_index=True, return_counts=True)):
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        for owner, start, count in zip(owners[starts].tolist(), starts.tolist(), np.diff(starts, append=len(owners))):
             wanted = min(count, CALIBRATION_DRAWS - self.calibrated[rung, owner])
             if wanted and (rung == 0 or count > _HANDFUL):
                 chosen.append(start + count - 1 - np.arange(wanted) * count // wanted)
@@ -98,10 +102,11 @@ class Audit:
         if not len(rows):
             return
         fast, tolerance = request.logits(shortcut, rows), tolerances[request.owners[rows]]
-        trusted = _leads(fast) > tolerance
-        votes[rows[trusted]] = fast[trusted].argmax(1)
+        leaders, leads = _leaders(fast)
+        trusted = leads > tolerance
+        votes[rows] = np.where(trusted, leaders, -1)
         # A block's keys count up in their high bits.
-        checked = trusted & ((request.keys[rows] >> 32) % SPOT_CHECK == 0)
+        checked = trusted & ((request.keys[rows] >> 32) & (SPOT_CHECK - 1) == 0)
         if checked.any():
             exact = request.logits(self.reference, rows[checked])
             flipped = exact.argmax(1) != votes[rows[checked]]
@@ -111,11 +116,15 @@ class Audit:
                 shortcut.report_drop("failed a spot check on some objects")
 
 
-def _leads(logits: np.ndarray) -> np.ndarray:
-    """The top class's margin; zero where a logit has overflowed."""
-    second, first = np.partition(logits, -2, 1)[:, -2:].T
+def _leaders(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The top class, and its margin: zero where a logit has overflowed. NumPy's `argmax` is faster than its `max`."""
+    leaders, rows = logits.argmax(1), np.arange(len(logits))
+    first = logits[rows, leaders]
+    logits[rows, leaders] = -np.inf
+    second = logits[rows, logits.argmax(1)]
+    logits[rows, leaders] = first
     with np.errstate(invalid="ignore"):
-        return np.where(np.isfinite(logits.max(1)), first - second, 0)
+        return leaders, np.where(np.isfinite(first), first - second, 0)
 
 
 def _moves(fast: np.ndarray, exact: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """A network made ready to vote on a device."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -15,13 +16,14 @@ from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
-from warpcert.inference.pruning import Pruned, voxels_across
+from warpcert.inference.pruning import Pruning
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
 from warpcert.models.foreign import in_eval_mode
 from warpcert.models.identity import model_hash, traits_of
 from warpcert.ops.devices import choose_device, inference_dtype, true_float32
 
+Group = TypeVar("Group")
 Result = TypeVar("Result")
 #: The clouds at some rows of a request, on the device.
 CloudsAt = Callable[[np.ndarray], Tensor]
@@ -57,8 +59,9 @@ class Classifier:
         self.batcher = Batcher(network, self.device, batch_size, thread_safe=self.ours)
         self.reference = (Reference if self.ours else UsersReference)(network, self.batcher)
         self.shortcuts = self._shortcuts(precision)
-        self._may_prune = self.ours and precision == "auto" and self.device.type == "cpu"
-        self._pruned: Pruned | None = None
+        self.pruning = Pruning(wanted=precision == "auto" and self.device.type == "cpu")
+        #: While the device votes on one group of objects, the host can prepare and count another.
+        self.groups_at_once = 2 if self.ours and self.device.type != "cpu" else 1
         self._probed: dict[int, np.ndarray] = {}
         self._identities: dict[int, Identity] = {}
         #: Told how many draws each request had.
@@ -75,15 +78,6 @@ class Classifier:
             return [Autocast(self.network, self.batcher, dtype)] if dtype else []
         reduced = dtype or inference_dtype(self.device)
         return [Fused(self.network, self.batcher, own) for own in (reduced, torch.float32) if own]
-
-    def backends(self, points: int, draws: int) -> list[Backend]:
-        """For objects that get about this many draws each, from the fastest to the reference."""
-        across = voxels_across(self.network, points, draws) if self._may_prune else 0
-        if not across:
-            return [*self.shortcuts, self.reference]
-        if self._pruned is None or self._pruned.across != across:  # Only one table is kept.
-            self._pruned = Pruned(self.network, self.batcher, across)
-        return [self._pruned, self.shortcuts[-1], self.reference]
 
     def probe_logits(self, points: int) -> np.ndarray:
         """On fixed clouds of this size. The first call refuses a network that does not run, or voids the proof."""
@@ -144,7 +138,8 @@ class Classifier:
         """
         self.probe_logits(points)
         results: dict[int, tuple[Result, str]] = {}
-        waiting, backends = list(range(objects)), self.backends(points, draws)
+        waiting, backends = list(range(objects)), [*self.shortcuts, self.reference]
+        backends = self.pruning.added_to(backends, points, draws)
         while waiting:
             if self.reference.random:  # No shortcut would draw the same numbers.
                 backends = [self.reference]
@@ -155,6 +150,14 @@ class Classifier:
                 results[number] = found[place], audit.precision(place)
             waiting, backends = [number for number, failed in zip(waiting, audit.failed) if failed], backends[1:]
         return [results[number] for number in range(objects)]
+
+    def map_groups(self, function: Callable[[Group], Result], groups: Iterable[Group]) -> Iterable[Result]:
+        """`map`, for a function that calls `audited`."""
+        if self.groups_at_once == 1:
+            return map(function, groups)
+        # The precision switches are global, so they are held here while the threads set and restore them.
+        with true_float32(self.device), ThreadPoolExecutor(self.groups_at_once) as pool:
+            return list(pool.map(function, groups))
 
     def _vote(self, audit: Audit, points: int, owners: np.ndarray, keys: np.ndarray, clouds: CloudsAt) -> np.ndarray:
         votes = audit.votes(Request(owners, keys, partial(self._logits, points, keys, clouds)))
@@ -173,7 +176,7 @@ class Classifier:
                 rows = rows[len(some) :]
             except torch.OutOfMemoryError:
                 self.batcher.shrink(points)
-        return np.concatenate(found)
+        return np.concatenate(found) if found[1:] else found[0]
 
     def _run(self, backend: Backend, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
         assumptions.check_finite(clouds)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from warpcert.inference.backends import Fused
+from warpcert.inference.backends import Backend, Fused
 from warpcert.inference.batching import Batcher
 from warpcert.models import Network
 from warpcert.models.pointnet import PointNet, TNetPointNet
@@ -63,14 +63,34 @@ class Pruned(Fused):
 
     def build(self) -> nn.Module:
         fused = fuse(self.network, self.dtype)
-        first, *others = (PrunedMLP(mlps, self.across, self.dtype) for mlps in _functions_of_position(self.network))
-        if others:
+        on_input, *later = _functions_of_position(self.network)
+        first = PrunedMLP(on_input, self.across, self.dtype, unit_objects=self.network.card.wants_normalising)
+        if later:
+            second = PrunedMLP(later[0], self.across, self.dtype, unit_objects=False)
             fused.input_transform.shared = first
-            fused.feature_transform = _FeatureTransform(fused.lift, others[0], fused.feature_transform.head)
+            fused.feature_transform = _FeatureTransform(fused.lift, second, fused.feature_transform.head)
             fused.lift = nn.Identity()
         else:
             fused.shared = first
         return fused
+
+
+class Pruning:
+    """Decides where the pruned backend is used. It keeps the last one, and so one set of tables."""
+
+    def __init__(self, wanted: bool) -> None:
+        self.wanted = wanted
+        self._last: Pruned | None = None
+
+    def added_to(self, backends: list[Backend], points: int, draws: int) -> list[Backend]:
+        """In place of the 16-bit shortcut, for objects with about this many draws each."""
+        first, last = backends[0], self._last
+        across = voxels_across(first.network, points, draws) if self.wanted and isinstance(first, Fused) else 0
+        if not across:
+            return backends
+        if last is None or (last.network, last.across) != (first.network, across):
+            last = self._last = Pruned(first.network, first.batcher, across)
+        return [last, *backends[-2:]]
 
 
 class _FeatureTransform(nn.Module):

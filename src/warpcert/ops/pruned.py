@@ -20,6 +20,9 @@ REACHES = (1.1, 2.2, 4.4)
 BRICK = 4
 #: The coordinates of objects of radius 1 have a standard deviation between this and its double.
 _UNIT_SPREAD = 0.28
+_UNIT_HOME = np.zeros(3, np.float32), 1.0
+#: A cloud that spans less of the finest grid than this lies in too few voxels for any product to be skipped.
+_LEAST_SHARE = 1 / 8
 _LEAST_CHANNELS = 256
 
 
@@ -34,7 +37,7 @@ def is_prunable(mlps: Sequence[MLP]) -> bool:
 def _home(layer: Layer) -> tuple[np.ndarray, float]:
     """The rough centre and radius of the objects that a first layer was trained on, as its batch norm recalls them."""
     if layer.norm is None or layer.norm.running_var is None:
-        return np.zeros(3, np.float32), 1.0
+        return _UNIT_HOME
     weight, mean = layer.linear.weight.detach().double(), norm_as_affine(layer)[0] - own_bias(layer)
     spread = (layer.norm.running_var.sum() / weight.square().sum()).sqrt().nan_to_num(1).clamp(1e-9, 1e9)
     radius = 2 ** (spread / _UNIT_SPREAD).log2().floor()
@@ -45,11 +48,11 @@ def _home(layer: Layer) -> tuple[np.ndarray, float]:
 class PrunedMLP(nn.Module):
     """MLPs in a row, from coordinates to a max-pool, in 16-bit integers on the CPU."""
 
-    def __init__(self, mlps: Sequence[MLP], across: int, dtype: torch.dtype) -> None:
+    def __init__(self, mlps: Sequence[MLP], across: int, dtype: torch.dtype, unit_objects: bool) -> None:
         """Each grid is `across` voxels wide. Clouds that no grid helps with take every product, in `dtype`."""
         super().__init__()
         *self.before, self.dense = (FusedMLP(mlp, dtype) for mlp in mlps)
-        self.across, (self.centre, radius) = across, _home(mlps[0].layers[0])
+        self.across, (self.centre, radius) = across, _UNIT_HOME if unit_objects else _home(mlps[0].layers[0])
         self.reaches = [radius * reach for reach in REACHES]
         self._tables: dict[ModuleType, Any] = {}
 
@@ -74,12 +77,12 @@ class PrunedMLP(nn.Module):
         table, points = self.table(cpu), clouds.numpy()
         if self.centre.any():
             points = points - self.centre
-        grids = np.searchsorted(self.reaches, np.abs(points).max((1, 2)))
+        grids = np.searchsorted([_LEAST_SHARE * self.reaches[0], *self.reaches], np.abs(points).max((1, 2))) - 1
         maxima = np.full((len(points), table.channels), np.nan, np.float32)
         for grid, reach in enumerate(self.reaches):
             if (members := grids == grid).any():
                 maxima[members] = table.maxima(points[members], reach)
-        # Clouds beyond every grid are left, and those on which the kernel gave up.
+        # Clouds that suit no grid are left, and those on which the kernel gave up.
         if (left := np.isnan(maxima[:, 0])).any():
             maxima[left] = self._densely(clouds[left], "max").numpy()
         return torch.from_numpy(maxima)

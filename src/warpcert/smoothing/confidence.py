@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from scipy import special
@@ -34,6 +35,7 @@ def upper_bound(votes: int, samples: int, alpha: float) -> float:
     return 1 - lower_bound(samples - votes, samples, alpha)
 
 
+@lru_cache(2**16)
 def bounds_from_votes(votes: int, rivals: int, samples: int, alpha: float, protocol: str) -> Bounds:
     """`rivals` is the largest other count. It is at least the likeliest rival's, so one bound covers them all."""
     if protocol == "paper":

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +33,8 @@ class Law(ABC):
     def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray: ...
 
     @abstractmethod
-    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """Up to a constant that does not depend on the scales."""
+    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """For draws at scales `own`, the logarithm of their density there over their density at scales `other`."""
 
     @abstractmethod
     def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
@@ -44,21 +45,19 @@ class Law(ABC):
 
         Returns the rows that had to be redrawn.
         """
-        redrawn = np.flatnonzero(self._in_excess(generator, values, old, new))
-        waiting = redrawn
+        waiting = redrawn = self._in_excess(generator, values, old, new)
         while len(waiting):
             proposals = self.sample(generator, new, max(256, len(values) * 5 // 4))
-            accepted = proposals[self._in_excess(generator, proposals, new, old)][: len(waiting)]
-            values[waiting[: len(accepted)]] = accepted
+            accepted = self._in_excess(generator, proposals, new, old)[: len(waiting)]
+            values[waiting[: len(accepted)]] = proposals.take(accepted, 0)
             waiting = waiting[len(accepted) :]
         return redrawn
 
     def _in_excess(
         self, generator: np.random.Generator, values: np.ndarray, own: np.ndarray, other: np.ndarray
     ) -> np.ndarray:
-        """True with probability 1 − min(1, q_other / q_own)."""
-        log_ratio = self.log_density(values, other) - self.log_density(values, own)
-        return -generator.standard_exponential(len(values)) > log_ratio
+        """Some rows, each with probability 1 − min(1, q_other / q_own)."""
+        return (generator.standard_exponential(len(values)) < self.log_ratio(values, own, other)).nonzero()[0]
 
 
 @dataclass(frozen=True)
@@ -70,25 +69,33 @@ class GaussianLaw(Law):
         standard = generator.standard_normal((count, len(scales) - len(self.fixed)))
         for column in self.fixed:
             standard = np.insert(standard, column, 1.0, 1)
-        return standard * scales
+        standard *= scales
+        return standard
 
-    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        density = np.square(values) @ (-0.5 / scales**2) - np.log(scales).sum()
-        for column in self.fixed:
-            density[values[:, column] != scales[column]] = -np.inf
-        return density
+    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        if any(own[column] != other[column] for column in self.fixed):
+            return np.full(len(values), np.inf)
+        weights, constant = _gaussian_log_ratio(own.tobytes(), other.tobytes())
+        return np.square(values).dot(weights) + constant
 
     def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
         is_fixed = torch.tensor([column in self.fixed for column in range(normal.shape[1])])
         return torch.where(is_fixed, torch.ones_like(normal), normal)
 
 
+@lru_cache(2**10)
+def _gaussian_log_ratio(own: bytes, other: bytes) -> tuple[np.ndarray, float]:
+    """The weight of each coordinate's square, and the constant. Every object asks for the same ones."""
+    own_scales, other_scales = np.frombuffer(own), np.frombuffer(other)
+    return 0.5 / other_scales**2 - 0.5 / own_scales**2, float(np.log(other_scales / own_scales).sum())
+
+
 class UniformLaw(Law):
     def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
         return generator.uniform(-1, 1, (count, len(scales))) * scales
 
-    def log_density(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        return np.where((np.abs(values) <= scales).all(1), -np.log(scales).sum(), -np.inf)
+    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.where((np.abs(values) > other).any(1), np.inf, np.log(other / own).sum())
 
     def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
         return 2 * uniform - 1

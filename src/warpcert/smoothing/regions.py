@@ -4,7 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -52,7 +53,7 @@ class Region(ABC):
 
     def radius(self, bounds: Bounds, extent: Extent) -> float:
         """Every deformation smaller than this is certified. Zero means abstain."""
-        return self.earned(bounds, extent) if bounds.top > bounds.rival else 0.0
+        return _earned(self, bounds, self._relevant(extent)) if bounds.top > bounds.rival else 0.0
 
     @abstractmethod
     def earned(self, bounds: Bounds, extent: Extent) -> float:
@@ -75,7 +76,21 @@ class Region(ABC):
 
     def needed_probability(self, sizes: Sequence[float], extent: Extent) -> float:
         """The least top-class probability that certifies these sizes; 1 if none does."""
-        return boundary(lambda top: top < 1 and self.reaches(sizes, Bounds.from_top(top), extent), 1.0, 0.5)
+        return _needed_probability(self, tuple(sizes), self._relevant(extent))
+
+    def _relevant(self, extent: Extent) -> Any:
+        """Nothing where the cloud makes no difference: objects then share answers, and reading it by mistake fails."""
+        return extent if self.depends_on_cloud else None
+
+
+@lru_cache(2**16)
+def _earned(region: Region, bounds: Bounds, extent: Extent) -> float:
+    return region.earned(bounds, extent)
+
+
+@lru_cache(2**10)
+def _needed_probability(region: Region, sizes: tuple[float, ...], extent: Extent) -> float:
+    return boundary(lambda top: top < 1 and region.reaches(sizes, Bounds.from_top(top), extent), 1.0, 0.5)
 
 
 @dataclass(frozen=True)
@@ -161,6 +176,13 @@ class Cap(Circle, Ball):
         return Ball(2 * self.sigma)  # 2 sin(θ/4) ≤ θ/2.
 
 
+def _sum_of_powers(base: float, count: int) -> float:
+    """From the first power to this one, in a form that stays accurate where `base` is near 1."""
+    if base in (0, 1):
+        return base * count
+    return base * math.expm1(count * math.log(base)) / (base - 1)
+
+
 class Taper(Ball):
     """Tapers up to a slope c, which adds log(1 + cz) to the noise's profile."""
 
@@ -171,7 +193,7 @@ class Taper(Ball):
         tip = size * extent.height
         if max(size, tip) >= 1:
             return math.inf
-        series = sum((size / DECAY) ** (2 * order) for order in range(1, TAYLOR_TERMS + 1)) * (DECAY / self.sigma) ** 2
+        series = _sum_of_powers((size / DECAY) ** 2, TAYLOR_TERMS) * (DECAY / self.sigma) ** 2
         remainder = tip ** (TAYLOR_TERMS + 1) / ((TAYLOR_TERMS + 1) * (1 - tip) * REMAINDER_NOISE)
         return math.sqrt(series + extent.near_top * remainder**2)
 

@@ -5,7 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from warpcert.runs.shards import Shard
 from warpcert.runs.store import Store
 from warpcert.study.cluster import on_ray
 from warpcert.study.jobs import Job
+from warpcert.study.processes import ProcessWorker, can_send
 from warpcert.study.workers import Finished, Piece, Worker
 
 log = logging.getLogger(__name__)
@@ -108,10 +109,9 @@ def _pieces(jobs: Sequence[Job], todo: Sequence[list[int]], on_gpu: bool) -> Ite
 
 
 def _on_devices(jobs: Sequence[Job], pieces: Iterable[Piece], workers: list[Worker], progress: Progress) -> Finished:
-    """A thread for each device. Results come in order."""
-    idle = queue.SimpleQueue[Worker]()
-    for worker in workers:
-        idle.put(worker)
+    """With several devices, a process for each. Results come in order."""
+    pieces, idle = list(pieces), queue.SimpleQueue[Worker | ProcessWorker]()
+    workers = workers[: max(1, len(pieces))]
 
     def do(piece: Piece) -> tuple[Piece, list[Record]]:
         worker, network = idle.get(), jobs[piece.job].network
@@ -122,10 +122,14 @@ def _on_devices(jobs: Sequence[Job], pieces: Iterable[Piece], workers: list[Work
             idle.put(worker)
 
     if len(workers) == 1:
+        idle.put(workers[0])
         yield from map(do, pieces)
         return
+    apart, threads = all(map(can_send, jobs)), max(1, torch.get_num_threads() // len(workers))
     # The precision switches are global, so they are held here while the threads set and restore them.
-    with true_float32(workers[0].device), ThreadPoolExecutor(len(workers)) as pool:
+    with true_float32(workers[0].device), ThreadPoolExecutor(len(workers)) as pool, ExitStack() as processes:
+        for worker in workers:
+            idle.put(processes.enter_context(closing(ProcessWorker(worker.device, threads))) if apart else worker)
         running = deque[Future[tuple[Piece, list[Record]]]]()
         for piece in pieces:
             running.append(pool.submit(do, piece))
