@@ -22,6 +22,8 @@ from warpcert.smoothing.source import Source, extent_of, size_of
 
 Result = TypeVar("Result")
 _MOST_OBJECTS = 512
+#: The audit redoes a few draws in a hundred, and those need a group this large to fill a batch of their own.
+_LOADS_A_GROUP = 4
 #: Where the votes may stop early: an object's draws in one look, and about how many it takes to prove a radius.
 _EARLY_DRAWS, _RADIUS_DRAWS = 16, 200
 
@@ -76,7 +78,7 @@ def _groups(classifier: Classifier, smoothing: Smoothing, clouds: Sequence[Cloud
     start = 0
     for points, same in groupby(size_of(cloud, smoothing) for cloud in clouds):
         stop = start + len(list(same))
-        size = max(1, min(_MOST_OBJECTS, classifier.batcher.capacity(points) // draws))
+        size = max(1, min(_MOST_OBJECTS, _LOADS_A_GROUP * classifier.batcher.capacity(points) // draws))
         yield from (slice(first, min(first + size, stop)) for first in range(start, stop, size))
         start = stop
 

@@ -48,13 +48,14 @@ class Audit:
         self.failed = np.zeros(objects, bool)
 
     def votes(self, request: Request) -> np.ndarray:
-        votes = np.full(len(request.keys), -1)
+        votes, waiting = np.full(len(request.keys), -1), np.arange(len(request.keys))
         for rung, shortcut in enumerate(self.shortcuts):
-            self._calibrate(rung, request, votes)
-            self._take_shortcut(shortcut, self._trusted_margins(rung), request, votes)
-        rows = np.flatnonzero(votes < 0)
-        if len(rows):
-            votes[rows] = request.logits(self.reference, rows).argmax(1)
+            if len(waiting) and self.calibrated[rung].min() < CALIBRATION_DRAWS:
+                self._calibrate(rung, request, waiting, votes)
+            self._take_shortcut(shortcut, self._trusted_margins(rung), request, waiting[votes[waiting] < 0], votes)
+            waiting = waiting[votes[waiting] < 0]
+        if len(waiting):
+            votes[waiting] = request.logits(self.reference, waiting).argmax(1)
         return votes
 
     def precision(self, owner: int) -> str:
@@ -65,10 +66,8 @@ class Audit:
     def _trusted_margins(self, rung: int) -> np.ndarray:
         return np.where(self.calibrated[rung] < CALIBRATION_DRAWS, np.inf, self.tolerances[rung])
 
-    def _calibrate(self, rung: int, request: Request, votes: np.ndarray) -> None:
-        if self.calibrated[rung].min() == CALIBRATION_DRAWS:
-            return
-        shortcut, tolerances, waiting = self.shortcuts[rung], self.tolerances[rung], np.flatnonzero(votes < 0)
+    def _calibrate(self, rung: int, request: Request, waiting: np.ndarray, votes: np.ndarray) -> None:
+        shortcut, tolerances = self.shortcuts[rung], self.tolerances[rung]
         rows = waiting[self._calibration_rows(rung, request.owners[waiting])]
         if not len(rows):
             return
@@ -97,8 +96,10 @@ class Audit:
                 self.calibrated[rung, owner] += wanted
         return np.concatenate(chosen)
 
-    def _take_shortcut(self, shortcut: Backend, tolerances: np.ndarray, request: Request, votes: np.ndarray) -> None:
-        rows = np.flatnonzero((votes < 0) & np.isfinite(tolerances[request.owners]))
+    def _take_shortcut(
+        self, shortcut: Backend, tolerances: np.ndarray, request: Request, waiting: np.ndarray, votes: np.ndarray
+    ) -> None:
+        rows = waiting[np.isfinite(tolerances)[request.owners[waiting]]]
         if not len(rows):
             return
         fast, tolerance = request.logits(shortcut, rows), tolerances[request.owners[rows]]
@@ -106,8 +107,8 @@ class Audit:
         trusted = leads > tolerance
         votes[rows] = np.where(trusted, leaders, -1)
         # A block's keys count up in their high bits.
-        checked = trusted & ((request.keys[rows] >> 32) & (SPOT_CHECK - 1) == 0)
-        if checked.any():
+        checked = np.flatnonzero(trusted & ((request.keys[rows] >> 32) & (SPOT_CHECK - 1) == 0))
+        if len(checked):
             exact = request.logits(self.reference, rows[checked])
             flipped = exact.argmax(1) != votes[rows[checked]]
             suspect = flipped | (_moves(fast[checked], exact) > _NEAR_TOLERANCE * tolerance[checked])
@@ -118,11 +119,11 @@ class Audit:
 
 def _leaders(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The top class, and its margin: zero where a logit has overflowed. NumPy's `argmax` is faster than its `max`."""
-    leaders, rows = logits.argmax(1), np.arange(len(logits))
-    first = logits[rows, leaders]
-    logits[rows, leaders] = -np.inf
-    second = logits[rows, logits.argmax(1)]
-    logits[rows, leaders] = first
+    flat, leaders = logits.flatten(), logits.argmax(1)
+    starts = np.arange(0, logits.size, logits.shape[1])
+    first = flat[starts + leaders]
+    flat[starts + leaders] = -np.inf
+    second = flat[starts + flat.reshape(logits.shape).argmax(1)]
     with np.errstate(invalid="ignore"):
         return leaders, np.where(np.isfinite(first), first - second, 0)
 

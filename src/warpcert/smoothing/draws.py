@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+#: From (draws, dimensions) to (draws,).
+LogRatio = Callable[[np.ndarray], np.ndarray]
 
 
 class Draws(NamedTuple):
@@ -19,7 +22,8 @@ class Draws(NamedTuple):
     keys: np.ndarray
 
     def rows(self, chosen: np.ndarray | slice) -> "Draws":
-        return Draws(self.values[chosen], self.keys[chosen])
+        values = self.values[chosen] if isinstance(chosen, slice) else self.values.take(chosen, 0)
+        return Draws(values, self.keys[chosen])
 
     @classmethod
     def joined(cls, parts: Sequence["Draws"]) -> "Draws":
@@ -30,10 +34,14 @@ class Law(ABC):
     """A distribution with independent coordinates, each with its own scale."""
 
     @abstractmethod
-    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray: ...
+    def standard(self, generator: np.random.Generator, count: int, dimensions: int) -> np.ndarray:
+        """Draws at scale 1."""
+
+    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
+        return self.standard(generator, count, len(scales)) * scales
 
     @abstractmethod
-    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def log_ratio(self, own: np.ndarray, other: np.ndarray) -> LogRatio:
         """For draws at scales `own`, the logarithm of their density there over their density at scales `other`."""
 
     @abstractmethod
@@ -45,19 +53,26 @@ class Law(ABC):
 
         Returns the rows that had to be redrawn.
         """
-        waiting = redrawn = self._in_excess(generator, values, old, new)
+        leaving, entering = _log_ratios(self, old.tobytes(), new.tobytes())
+        waiting = redrawn = _in_excess(generator, leaving(values))
         while len(waiting):
-            proposals = self.sample(generator, new, max(256, len(values) * 5 // 4))
-            accepted = self._in_excess(generator, proposals, new, old)[: len(waiting)]
-            values[waiting[: len(accepted)]] = proposals.take(accepted, 0)
+            proposals = self.standard(generator, max(256, len(values) * 5 // 4), len(new))
+            accepted = _in_excess(generator, entering(proposals))[: len(waiting)]
+            values[waiting[: len(accepted)]] = proposals.take(accepted, 0) * new
             waiting = waiting[len(accepted) :]
         return redrawn
 
-    def _in_excess(
-        self, generator: np.random.Generator, values: np.ndarray, own: np.ndarray, other: np.ndarray
-    ) -> np.ndarray:
-        """Some rows, each with probability 1 − min(1, q_other / q_own)."""
-        return (generator.standard_exponential(len(values)) < self.log_ratio(values, own, other)).nonzero()[0]
+
+@lru_cache(2**10)
+def _log_ratios(law: Law, old: bytes, new: bytes) -> tuple[LogRatio, LogRatio]:
+    """Old over new; and new over old, for draws that are yet to be scaled. Every object asks for the same ones."""
+    before, after = np.frombuffer(old), np.frombuffer(new)
+    return law.log_ratio(before, after), law.log_ratio(np.ones_like(after), before / after)
+
+
+def _in_excess(generator: np.random.Generator, log_ratios: np.ndarray) -> np.ndarray:
+    """Some rows, each with probability 1 − min(1, 1 / ratio)."""
+    return (generator.standard_exponential(len(log_ratios)) < log_ratios).nonzero()[0]
 
 
 @dataclass(frozen=True)
@@ -65,37 +80,31 @@ class GaussianLaw(Law):
     #: Coordinates that always equal their scale. They carry the σ of noise that lies in `point_noise`.
     fixed: tuple[int, ...] = ()
 
-    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
-        standard = generator.standard_normal((count, len(scales) - len(self.fixed)))
+    def standard(self, generator: np.random.Generator, count: int, dimensions: int) -> np.ndarray:
+        standard = generator.standard_normal((count, dimensions - len(self.fixed)))
         for column in self.fixed:
             standard = np.insert(standard, column, 1.0, 1)
-        standard *= scales
         return standard
 
-    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def log_ratio(self, own: np.ndarray, other: np.ndarray) -> LogRatio:
         if any(own[column] != other[column] for column in self.fixed):
-            return np.full(len(values), np.inf)
-        weights, constant = _gaussian_log_ratio(own.tobytes(), other.tobytes())
-        return np.square(values).dot(weights) + constant
+            return lambda values: np.full(len(values), np.inf)
+        weights, constant = 0.5 / other**2 - 0.5 / own**2, np.log(other / own).sum()
+        return lambda values: np.square(values).dot(weights) + constant
 
     def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
         is_fixed = torch.tensor([column in self.fixed for column in range(normal.shape[1])])
         return torch.where(is_fixed, torch.ones_like(normal), normal)
 
 
-@lru_cache(2**10)
-def _gaussian_log_ratio(own: bytes, other: bytes) -> tuple[np.ndarray, float]:
-    """The weight of each coordinate's square, and the constant. Every object asks for the same ones."""
-    own_scales, other_scales = np.frombuffer(own), np.frombuffer(other)
-    return 0.5 / other_scales**2 - 0.5 / own_scales**2, float(np.log(other_scales / own_scales).sum())
-
-
+@dataclass(frozen=True)
 class UniformLaw(Law):
-    def sample(self, generator: np.random.Generator, scales: np.ndarray, count: int) -> np.ndarray:
-        return generator.uniform(-1, 1, (count, len(scales))) * scales
+    def standard(self, generator: np.random.Generator, count: int, dimensions: int) -> np.ndarray:
+        return generator.uniform(-1, 1, (count, dimensions))
 
-    def log_ratio(self, values: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
-        return np.where((np.abs(values) > other).any(1), np.inf, np.log(other / own).sum())
+    def log_ratio(self, own: np.ndarray, other: np.ndarray) -> LogRatio:
+        inside = np.log(other / own).sum()
+        return lambda values: np.where((np.abs(values) > other).any(1), np.inf, inside)
 
     def standardised(self, uniform: Tensor, normal: Tensor) -> Tensor:
         return 2 * uniform - 1
