@@ -3,18 +3,17 @@
 import argparse
 from pathlib import Path
 
-import torch
-
-from benchmarks import commands, method, networks
-from benchmarks.common import Inputs
+from benchmarks import commands, headline, host, method, networks
+from benchmarks.common import Inputs, machine, show
 from warpcert.ops.devices import choose_device
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(networks.networks, networks.own_module, networks.votes, networks.training),
+        *(headline.headline, host.host),
+        *(networks.networks, networks.own_module, networks.votes, networks.other_votes, networks.training),
         *(
-            method.noise,
+            method.smoothings,
             method.sharing,
             method.stopping,
             method.bounds,
@@ -29,15 +28,17 @@ SECTIONS = {
 parser = argparse.ArgumentParser(description="Print warpcert's speed beside the baseline's, as Markdown tables.")
 parser.add_argument("modelnet", type=Path, help="a ModelNet40 folder")
 parser.add_argument("checkpoints", type=Path, help="a folder with 3DCertify's 16p_natural.pth, 64p, 256p and 1024p")
-parser.add_argument("sections", nargs="*", default=["networks"], help=f"any of {', '.join(SECTIONS)}, or all")
+parser.add_argument("sections", nargs="*", default=["headline"], help=f"any of {', '.join(SECTIONS)}, or all")
 parser.add_argument("--device")
-arguments = parser.parse_args()
-inputs = Inputs(arguments.modelnet.resolve(), arguments.checkpoints.resolve(), choose_device(arguments.device))
-print(f"torch {torch.__version__}, {inputs.device}, {torch.get_num_threads()} threads")
-for name in SECTIONS if arguments.sections == ["all"] else arguments.sections:
-    print()
-    for position, row in enumerate(SECTIONS[name](inputs)):
-        print(
-            f"| {' | '.join(map(str, row))} |" + ("\n|:--" + "|--:" * (len(row) - 1) + "|") * (position == 0),
-            flush=True,
-        )
+parser.add_argument("--older", type=Path, help="another checkout, for `headline` to measure beside this one")
+arguments = parser.parse_intermixed_args()
+names = list(SECTIONS) if arguments.sections == ["all"] else arguments.sections
+if unknown := set(names) - set(SECTIONS):
+    parser.error(f"no section {', '.join(unknown)}")
+older = arguments.older and arguments.older.resolve()
+if older and not (older / "src" / "warpcert").is_dir():
+    parser.error(f"{older} is not a checkout of warpcert")
+inputs = Inputs(arguments.modelnet.resolve(), arguments.checkpoints.resolve(), choose_device(arguments.device), older)
+print(machine(inputs.device))
+for name in names:
+    show(SECTIONS[name](inputs))

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from benchmarks.common import COMPOSITION
 from warpcert.certification.procedure import Procedure
 from warpcert.deformations import DEFORMATIONS
 from warpcert.inference import Classifier
@@ -13,7 +14,6 @@ from warpcert.smoothing.source import Source
 from warpcert.tasks import Certify
 from warpcert.tasks.noise import NoiseSpec
 
-COMPOSITION = "twisting+tapering+rotation-z"
 _GPU_CLOUDS = 2**14
 
 

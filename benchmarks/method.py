@@ -1,24 +1,24 @@
-"""Evaluations that are not needed, the cost of the noise, the choice of bound, and exact verification."""
+"""Evaluations that are not needed, pruning under each smoothing, the choice of bound, and exact verification."""
 
 from collections import Counter
 from functools import partial
 
 import numpy as np
-import torch
 
 import warpcert as wc
-from benchmarks.common import timed
-from warpcert.certification.groups import certify_clouds
+from benchmarks.common import COMPOSITION, timed
 from warpcert.certification.procedure import Procedure
 from warpcert.checkpoints import BUNDLED
 from warpcert.deformations import DEFORMATIONS
 from warpcert.inference import Classifier
 from warpcert.smoothing.confidence import bounds_from_votes
 from warpcert.smoothing.regions import Extent
+from warpcert.specs import DataSpec
+from warpcert.tasks import Certify
+from warpcert.tasks.noise import NoiseSpec
 from warpcert.verification import Question, Verifier
 
-PAPER_TEN = [name for name in DEFORMATIONS if name not in ("rotation-x", "rotation-y")]
-COMPOSITION = "twisting+tapering+rotation-z"
+PAPER_TEN = [name for name in DEFORMATIONS if name not in ("rotation-x", "rotation-y", "scaling", "jitter")]
 
 
 def middle_smoothing(name):
@@ -56,27 +56,21 @@ def stopping(inputs):
         )
 
 
-class Idle(Classifier):
-    """A classifier that costs nothing, which leaves everything else."""
-
-    def __init__(self, network, device):
-        super().__init__(network, device, precision="float32")
-        self.reference.logits = lambda clouds, keys: torch.zeros(len(clouds), 40)
-
-
-def noise(inputs):
-    classifier, data = Classifier(inputs.published(1024), inputs.device), inputs.data(1024, 2)
-    yield "PointNet at 1024 points", "ms a certificate", "share for noise, deforming and radius"
-    for name in [*DEFORMATIONS, COMPOSITION]:
-
-        def run(voter, name=name):
-            return list(certify_clouds(voter, [middle_smoothing(name)], Procedure(), data.clouds, data.indices))
-
-        whole, rest = (
-            min(timed(partial(run, voter))[0] for _ in range(2))
-            for voter in (classifier, Idle(classifier.network, inputs.device))
-        )
-        yield name, f"{1000 * whole / len(data):.0f}", f"{rest / whole:.1%}"
+def smoothings(inputs):
+    """At the largest σ of each grid, where the clouds reach the most voxels. Each case starts with no table."""
+    network = inputs.published(1024)
+    cases = [(name, False) for name in [*DEFORMATIONS, COMPOSITION]]
+    yield "PointNet at 1024 points", "unpruned/s", "pruned/s", "gain", "table MB"
+    for name, whole_scan in [*cases, ("rotation-xyz", True), ("jitter", True)]:
+        noise = NoiseSpec(name, wc.sigma_grid(name)[-1:], whole_scan=whole_scan)
+        task = Certify.of(network.card, noise, Procedure())
+        data, rates = DataSpec(inputs.modelnet, limit=4).load_for(network.card, task.whole_scan), []
+        for pruned, some in ((False, data.subset([0])), (True, data)):
+            classifier = Classifier(network, inputs.device)
+            classifier.pruning.wanted &= pruned
+            rates.append(1100 * len(some) / timed(partial(task.run, classifier, some))[0])
+        figures = *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.1f}×"
+        yield name + ", whole scans" * whole_scan, *figures, f"{classifier.pruning.bytes_held() / 1e6:.0f}"
 
 
 def bounds(inputs):

@@ -1,6 +1,7 @@
 """Evaluations a second, beside the baseline; and whether the votes stay those of plain float32."""
 
 import copy
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from warpcert.training.trainer import Trainer
 
 SMOOTHING = wc.smoothing_for("twisting", 0.8)
 HEAVY = ("pointnet-tnet", "pointnet2", "dgcnn", "curvenet")
+#: An object's, in `votes`.
+DRAWS = 1000
+_NOISES = ("twisting", "rotation-xyz", "translation", "affine", "gaussian-noise", "tapering", "scaling", "rotation-z")
 
 
 def baseline_rate(module, cloud, device):
@@ -63,31 +67,31 @@ def own_module(inputs):
         yield precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
 
 
-def votes(inputs):
-    """Real objects under noise at the top of each grid."""
-    noises = [
-        ("twisting", 1.3),
-        ("rotation-xyz", 1.0),
-        ("translation", 0.8),
-        ("affine", 0.25),
-        ("gaussian-noise", 0.13),
-    ]
-    cases = [
-        ("published pointnet", inputs.published(64), 64, 100_000),
-        ("published pointnet", inputs.published(1024), 1024, 10_000),
-    ]
-    cases += [(name, wc.load_model(name), 128, 20_000) for name in ("pointnet", "pointnet2", "dgcnn", "curvenet")]
-    cases += [("pointnet-tnet", inputs.full_size("pointnet-tnet"), 128, 20_000)]
-    cases += [(name, inputs.full_size(name), 1024, 2_000) for name in HEAVY[1:]]
+def differing_votes(classifier, data):
+    """Each object under one noise, at the largest σ of its grid, and under an audit of its own."""
+    generator, differing = np.random.default_rng(0), 0
+    for cloud, name in zip(data.points.to(classifier.device), cycle(_NOISES)):
+        smoothing = wc.smoothing_for(name, wc.sigma_grid(name)[-1])
+        noisy = smoothing.apply(cloud, smoothing.draw(generator, DRAWS))
+        differing += int((classifier(noisy) != classifier.plain_logits(noisy).argmax(1)).sum())
+    return differing
+
+
+def _votes(inputs, cases):
     yield "network", "points", "votes", "differ from plain float32"
-    for name, network, points, count in cases:
-        classifier, generator = Classifier(network, inputs.device), np.random.default_rng(0)
-        clouds, differing = inputs.data(points, 2000).points.to(inputs.device), 0
-        for batch in range(count // 400):
-            smoothing = wc.smoothing_for(*noises[batch % len(noises)])
-            noisy = smoothing.apply(clouds[generator.integers(len(clouds), size=400)], smoothing.draw(generator, 400))
-            differing += int((classifier(noisy) != classifier.plain_logits(noisy).argmax(1)).sum())
-        yield name, points, f"{count:,}", differing
+    for name, network, points, objects in cases:
+        differing = differing_votes(Classifier(network, inputs.device), inputs.data(points, objects))
+        yield name, points, f"{objects * DRAWS:,}", differing
+
+
+def votes(inputs):
+    cases = [("published pointnet", inputs.published(64), 64, 100), ("pointnet", wc.load_model("pointnet"), 128, 100)]
+    return _votes(inputs, [*cases, ("published pointnet", inputs.published(1024), 1024, 24)])
+
+
+def other_votes(inputs):
+    cases = [(name, inputs.full_size(name), 128, 16) for name in ("pointnet-aligned", "pointnet-tnet")]
+    return _votes(inputs, cases + [(name, wc.load_model(name), 128, 16) for name in HEAVY[1:]])
 
 
 def training(inputs):

@@ -1,6 +1,7 @@
 """Votes must be those of the plain float32 network, whatever runs it."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from torch import nn
 
 import warpcert as wc
 from tests.helpers import Rule
+from warpcert.certification import groups
+from warpcert.certification.groups import certify_clouds
+from warpcert.certification.procedure import Procedure
 from warpcert.inference import Classifier, backends
 from warpcert.models.pointnet import PointNet
 from warpcert.ops.fused import fuse
@@ -168,6 +172,18 @@ def test_the_audit_depends_on_no_batch_size_and_no_other_object(pointnet, object
 
     together = records(objects)
     assert together == records(objects, batch_size=7) and together[4:6] == records(objects.subset([2]))
+
+
+def test_the_host_works_on_one_group_while_another_votes_and_the_results_are_the_same(pointnet, objects, monkeypatch):
+    def certificates(classifier):
+        levels = [wc.smoothing_for("twisting", sigma) for sigma in (0.5, 1)]
+        return list(certify_clouds(classifier, levels, Procedure(samples=100), objects.clouds, objects.indices))
+
+    monkeypatch.setattr(groups, "_MOST_OBJECTS", 1)
+    overlapped, both = Classifier(pointnet, "cpu"), threading.Barrier(2)
+    # A request ends only once the other group has one too.
+    overlapped.groups_at_once, overlapped.on_votes = 2, lambda count: both.wait(60)
+    assert certificates(overlapped) == certificates(Classifier(pointnet, "cpu"))
 
 
 def test_the_callers_autocast_reaches_no_noise():

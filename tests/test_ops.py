@@ -10,6 +10,7 @@ from tests.helpers import randomised
 from warpcert import ops
 from warpcert.errors import WarpcertError
 from warpcert.models import ARCHITECTURES
+from warpcert.models.curvenet import Walk
 from warpcert.ops import fallback
 from warpcert.ops.fused import fuse
 from warpcert.ops.pooling import max_of_products
@@ -110,6 +111,16 @@ def test_eigh_never_gets_more_matrices_than_cusolver_takes(monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", lambda matrices: sizes.append(len(matrices)) or eigh(matrices))
     found = ops.eigenvectors(torch.tensor([1.0, 2, 3]).diag().expand(40_000, 3, 3))
     assert torch.equal(found, torch.eye(3).expand(40_000, 3, 3)) and max(sizes) < 30_000
+
+
+@pytest.mark.parametrize("curves", [7, 40])
+def test_the_walks_kernel_visits_the_points_that_its_steps_do(curves):
+    walk, features = randomised(Walk(12, curves, 5)), torch.randn(3, 90, 12)
+    neighbours = ops.nearest_neighbours(features, 9)[..., 1:]
+    with torch.no_grad():
+        found = walk(features, neighbours)
+        with ops.reference_only():
+            assert torch.equal(found, walk(features, neighbours))
 
 
 def test_sparse_gradients_equal_dense_ones():

@@ -1,3 +1,4 @@
+import copy
 import os
 import resource
 import shutil
@@ -15,8 +16,15 @@ import torch
 
 import warpcert as wc
 from tests import released
-from tests.helpers import ROOT
+from tests.helpers import ROOT, Rule
+from warpcert.certification.procedure import Procedure
+from warpcert.models.pointnet import PointNet
+from warpcert.study import runner
 from warpcert.study.definition import load_study
+from warpcert.study.processes import ProcessWorker
+from warpcert.study.workers import Piece, Worker
+from warpcert.tasks import Certify
+from warpcert.tasks.noise import NoiseSpec
 
 STUDY = """
 samples = 300
@@ -107,8 +115,36 @@ def test_two_writers_agree(expected):
     assert stored() == expected
 
 
-def test_several_devices_and_another_batch_size_give_the_same_result(expected):
+def test_a_process_for_each_device_and_another_batch_size_give_the_same_result(expected, monkeypatch):
+    monkeypatch.setattr(Worker, "do", None)  # No piece is done in this process.
+    children = set(descendants(os.getpid()))
     assert list(wc.run_study("study.toml", device="cpu,cpu", batch_size=37).records()) == expected
+    assert set(descendants(os.getpid())) <= children
+
+
+def test_a_users_own_code_stays_in_this_process(objects, monkeypatch):
+    def records(**options):
+        model = Rule(lambda clouds: clouds[:, 0, 0] > 0)
+        return list(wc.sweep(model, objects.points, "translation", [0.5], samples=9000, **options).records())
+
+    monkeypatch.setattr(runner, "ProcessWorker", None)
+    assert records(device="cpu,cpu") == records()
+
+
+def test_a_devices_process_passes_on_progress_warnings_and_errors_and_its_death_is_named(objects, caplog):
+    network, counts = PointNet(2, [16], [16]).eval(), []
+    network.head.layers[-1].linear.bias.data.fill_(1e6)  # No margin stands out from logits so large.
+    task = Certify.of(network.card, NoiseSpec("twisting", [0.5]), Procedure(samples=40, selection_samples=20))
+    piece, broken = Piece(0, task, objects.subset([0]), None), copy.deepcopy(network)
+    broken.head.layers[-1].linear.bias.data.fill_(torch.nan)
+    with closing(ProcessWorker(torch.device("cpu"), 1)) as worker:
+        [record] = worker.do(piece, network, counts.append)
+        assert record.samples == 40 and sum(counts) == 60 and "too coarse" in caplog.text
+        with pytest.raises(wc.WarpcertError, match="NaN logits"):
+            worker.do(piece, broken, counts.append)
+        worker.process.kill()
+        with pytest.raises(wc.WarpcertError, match=r"process for cpu stopped .* the same command resumes"):
+            worker.do(piece, network, counts.append)
 
 
 def test_shards_merge_and_a_missing_one_is_named(expected, cli):

@@ -82,7 +82,7 @@ class Audit:
         np.maximum.at(clearest, owners, leads)
         hopeless = owners[clearest[owners] < tolerances[owners]]
         tolerances[hopeless] = np.inf
-        if len(hopeless):
+        if len(hopeless) and rung == 0:  # A later one is given nothing but close draws.
             shortcut.report_drop("is too coarse for some objects")
 
     def _calibration_rows(self, rung: int, owners: np.ndarray) -> np.ndarray:

@@ -92,6 +92,10 @@ class Pruning:
             last = self._last = Pruned(first.network, first.batcher, across)
         return [last, *backends[-2:]]
 
+    def bytes_held(self) -> int:
+        modules = self._last.fused.modules() if self._last else ()
+        return sum(module.bytes_held() for module in modules if isinstance(module, PrunedMLP))
+
 
 class _FeatureTransform(nn.Module):
     """The lift and the second T-Net as one. The first T-Net only moves points, so this is a function of where to."""

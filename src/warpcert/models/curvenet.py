@@ -1,6 +1,7 @@
 """CurveNet (Xiang et al., ICCV 2021): residual blocks on neighbours, enriched by curves walked through the cloud."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from warpcert import ops
 from warpcert.models.network import Network
+from warpcert.ops.kernels import numba_or
 
 _SLOPE = 0.2
 #: Points, pooling radius, width, and the number and length of the curves (None for no curves).
@@ -40,6 +42,18 @@ class Walk(nn.Module):
         attention = self.attention(features).sigmoid()
         features = features * attention
         position = attention[..., 0].topk(self.curves, sorted=False).indices
+        if self.training or torch.is_grad_enabled() or features.dtype != torch.float32:
+            return self._step_by_step(features, neighbours, position)
+
+        def in_kernel(cpu: ModuleType) -> Tensor:
+            (agent,), (kept, passed_on) = (
+                _as_matrix(own, 2 * features.shape[-1]) for own in (self.agent, self.momentum)
+            )
+            return ops.gather(features, cpu.walk(features, neighbours, position, agent, kept - passed_on, self.length))
+
+        return numba_or(features.device, in_kernel, lambda: self._step_by_step(features, neighbours, position))
+
+    def _step_by_step(self, features: Tensor, neighbours: Tensor, position: Tensor) -> Tensor:
         current = summary = ops.gather(features, position)
         steps = []
         for step in range(self.length):
@@ -66,6 +80,12 @@ class Walk(nn.Module):
         return current * weights[..., :1] + summary * weights[..., 1:]
 
 
+def _as_matrix(affine: nn.Module, inputs: int) -> Tensor:
+    """A row for each output: its weights, then its bias."""
+    images = affine(torch.eye(inputs + 1, inputs))
+    return torch.cat([images[:-1] - images[-1], images[-1:]]).T
+
+
 def _forwardness(heading: Tensor, moves: Tensor) -> Tensor:
     """1 for moves that go on, falling to 0 for those that turn straight back."""
     lengths = (heading.norm(dim=-1, keepdim=True) * moves.norm(dim=-1)).clamp(min=1e-8)
@@ -85,12 +105,12 @@ class CurveAttention(nn.Module):
         self.merge = _projection(2 * half, width)
 
     def forward(self, features: Tensor, curves: Tensor) -> Tensor:
-        weights, queries = self.weighting(curves), self.query(features).mT
+        weights, queries = self.weighting(curves), self.query(features)[:, None]
         attended = []
         for axis, key, value in zip((2, 1), self.keys, self.values):
-            keys = key((curves * weights.softmax(axis)).sum(axis))
-            attended.append(value(keys).mT @ (keys @ queries).softmax(1))
-        return F.leaky_relu(features + self.merge(torch.cat(attended, 1).mT), _SLOPE)
+            keys = key((curves * weights.softmax(axis)).sum(axis))[:, None]
+            attended.append(F.scaled_dot_product_attention(queries, keys, value(keys), scale=1.0)[:, 0])
+        return F.leaky_relu(features + self.merge(torch.cat(attended, -1)), _SLOPE)
 
 
 class Block(nn.Module):
@@ -109,12 +129,13 @@ class Block(nn.Module):
         if self.walk and self.curve_attention:
             narrow = self.curve_attention(narrow, self.walk(narrow, neighbours[..., 1:]))
         local = self.local(points, points, neighbours[..., :-1], features=points, residual=narrow)
-        return F.leaky_relu_(self.widen(local) + self.shortcut(features), _SLOPE)
+        return F.leaky_relu_(self.widen(local).add_(self.shortcut(features)), _SLOPE)
 
 
 class CurveNet(Network):
     architecture = "curvenet"
     rounding_tolerance = 5e-3
+    points_per_core = 2**15
 
     def __init__(self, classes: int, stages: Sequence[Stage] = PUBLISHED, k: int = 20) -> None:
         super().__init__(classes=classes, stages=stages, k=k)

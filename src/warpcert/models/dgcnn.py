@@ -34,10 +34,11 @@ class DGCNN(Network):
         self.k = k
         self.pooling = "max" if geometric else "both"
         widths = [3, *(block[-1] for block in blocks)]
-        self.blocks = nn.ModuleList(
-            ops.EdgeMLP(ops.MLP([2 * width, *block], bias=geometric, norm=norm, slope=slope, precise=True))
-            for width, block in zip(widths, blocks)
-        )
+        self.blocks = nn.ModuleList()
+        for number, (width, block) in enumerate(zip(widths, blocks), 1):
+            builds_a_graph = number < len(blocks)
+            mlp = ops.MLP([2 * width, *block], bias=geometric, norm=norm, slope=slope, precise=builds_a_graph)
+            self.blocks.append(ops.EdgeMLP(mlp))
         self.shared = ops.MLP([sum(widths[1:]), embedding], bias=geometric, norm=norm, slope=slope)
         pooled = embedding if geometric else 2 * embedding
         biases = [geometric or position > 0 for position in range(len(head))]

@@ -15,7 +15,11 @@ from numba import njit, types
 from numba.extending import overload
 from torch import Tensor
 
+from warpcert.ops.intrinsics import MASK, below, count_bits, lowest_bit
+
 Array = np.ndarray
+#: As the bits of a float32.
+_INFINITY = np.int32(0x7F800000)
 _LANES = 64
 READABLE = (torch.float32, torch.bfloat16)
 #: oneDNN compiles a product for each row count, so counts are rounded up to a multiple of this.
@@ -67,7 +71,7 @@ def _farthest_points(coordinates: Array, chosen: Array, nearest: Array) -> None:
     for cloud in range(len(coordinates)):
         x, y, z = coordinates[cloud, 0], coordinates[cloud, 1], coordinates[cloud, 2]
         for i in range(len(x)):
-            nearest[i] = 0x7F800000
+            nearest[i] = _INFINITY
         last = 0
         for step in range(chosen.shape[1]):
             chosen[cloud, step] = last
@@ -88,44 +92,68 @@ def farthest_points(coordinates: Tensor, count: int) -> Tensor:
     return chosen
 
 
+@njit(inline="always")
+def list_bits(masks: Array, places: Array, count: int, listed: Array) -> int:
+    """For the first `count` masks, none of them zero, lists the place plus the position of every bit. Uses them up."""
+    total = 0
+    # Each round takes one bit from every mask that has any left, so that no branch depends on a mask.
+    while count:
+        left = 0
+        for at in range(count):
+            mask, place = masks[at], places[at]
+            listed[np.uint64(total + at)] = place + lowest_bit(mask)
+            mask &= mask - 1
+            masks[np.uint64(left)], places[np.uint64(left)] = mask, place
+            left += mask != 0
+        total, count = total + count, left
+    return total
+
+
+@njit(inline="always")
+def _count_below(values: Array, length: int, bound: Any) -> int:
+    total = 0
+    for start in range(0, length, MASK):
+        total += count_bits(below(values, start, bound))
+    return total
+
+
 @kernel
 def _nearest(inner: Array, point_norms: Array, centre_norms: Array, found: Array) -> None:
     size, count = inner.shape[2], found.shape[2]
-    lanes = min(size, max(_LANES, 2 * count))
-    distances, minima = np.empty(size, np.int32), np.empty(lanes, np.int32)
-    candidates = np.empty(size + 1, np.int64)
+    lanes = -(-2 * count // _LANES) * _LANES
+    padded = -(-size // lanes) * lanes
+    distances, minima = np.full(padded, 0x7FFFFFFF, np.int32), np.empty(lanes, np.int32)
+    masks, places = np.empty(padded // MASK, np.int64), np.empty(padded // MASK, np.int64)
+    candidates = np.empty(padded + MASK, np.int64)
     for cloud in range(len(inner)):
         for centre in range(inner.shape[1]):
             own = centre_norms[cloud, centre]
             for i in range(size):
                 distance = (point_norms[cloud, i] - np.float32(2) * inner[cloud, centre, i]) + own
-                distances[i] = max(np.float32(distance).view(np.int32), np.int32(0))
+                distances[i] = min(max(np.float32(distance).view(np.int32), np.int32(0)), _INFINITY)
             # The count-th smallest of the lanes' minima is a cut-off that few more than `count` points pass.
             for lane in range(lanes):
                 minima[lane] = distances[lane]
-            for start in range(lanes, size, lanes):
-                for lane in range(min(lanes, size - start)):
-                    minima[lane] = min(minima[lane], distances[np.uint64(start + lane)])
-            cutoff = np.int32(0)
-            for bit in range(30, 17, -1):
-                trial, below = np.int32(cutoff | (1 << bit)), np.int32(0)
+            for start in range(lanes, padded, lanes):
                 for lane in range(lanes):
-                    below = np.int32(below + (minima[lane] < trial))
-                cutoff = trial if below < count else cutoff
-            cutoff = np.int32(cutoff | ((1 << 18) - 1))
-            passed = 0
-            for lane in range(lanes):
-                if minima[lane] <= cutoff:
-                    for i in range(lane, size, lanes):
-                        bits = distances[np.uint64(i)]
-                        candidates[np.uint64(passed)] = (np.int64(bits) << 32) | i
-                        passed += bits <= cutoff
+                    minima[lane] = min(minima[lane], distances[np.uint64(start + lane)])
+            cutoff = 0
+            for bit in range(30, 17, -1):
+                cutoff |= (_count_below(minima, lanes, cutoff | 1 << bit) < count) << bit
+            used = 0
+            for start in range(0, padded, MASK):
+                mask = below(distances, start, cutoff + (1 << 18))
+                masks[np.uint64(used)], places[np.uint64(used)] = mask, start
+                used += mask != 0
+            passed = list_bits(masks, places, used, candidates)
             for i in range(passed):
-                rank, key = 0, candidates[i]
-                for j in range(passed):
-                    rank += candidates[j] < key
+                candidates[i] |= np.int64(distances[np.uint64(candidates[i])]) << 32
+            for i in range(MASK):
+                candidates[np.uint64(passed + i)] = 2**63 - 1
+            for i in range(passed):
+                rank = _count_below(candidates, passed, candidates[i])
                 if rank < count:
-                    found[cloud, centre, rank] = key & 0xFFFFFFFF
+                    found[cloud, centre, rank] = candidates[i] & 0xFFFFFFFF
 
 
 def nearest(inner: Tensor, point_norms: Tensor, centre_norms: Tensor, count: int) -> Tensor:
@@ -259,6 +287,52 @@ def reduce_segments(rows: Tensor, ends: Array, mean: bool) -> Tensor:
     result = torch.empty(len(ends), rows.shape[1], dtype=torch.float32)
     _reduce_segments(_array(rows), ends, mean, _array(result))
     return result
+
+
+@summing_kernel
+def _walk(features: Array, neighbours: Array, agent: Array, momentum: Array, positions: Array) -> None:
+    curves, width = positions.shape[1], features.shape[2]
+    summaries, heading = np.empty((curves, width), np.float32), np.empty(width, np.float32)
+    shares = np.empty(2 * curves, np.float32)
+    for cloud in range(len(features)):
+        rows, path = features[cloud], positions[cloud]
+        for step in range(path.shape[1] - 1):
+            for curve in range(curves if step else 0):
+                gap = momentum[2 * width]
+                for i in range(width):
+                    gap += momentum[i] * rows[path[curve, step], i] + momentum[width + i] * summaries[curve, i]
+                shares[curve], shares[curves + curve] = 1 / (1 + np.exp(-gap)), 1 / (1 + np.exp(gap))
+            for curve in range(curves):
+                here, base, heading_square = np.uint64(path[curve, step]), agent[2 * width], np.float32(0)
+                for i in range(width):
+                    blended = rows[here, i] * shares[2 * curve] + summaries[curve, i] * shares[2 * curve + 1]
+                    summaries[curve, i] = blended if step else rows[here, i]
+                    heading[i] = rows[here, i] - summaries[curve, i]
+                    base += agent[width + i] * summaries[curve, i]
+                    heading_square += heading[i] * heading[i]
+                best, choice = np.float32(-np.inf), neighbours[cloud, here, 0]
+                for slot in range(neighbours.shape[2]):
+                    option = neighbours[cloud, here, slot]
+                    score, ahead, square = base, np.float32(0), np.float32(0)
+                    for i in range(width):
+                        move = rows[np.uint64(option), i] - rows[here, i]
+                        score += agent[i] * rows[np.uint64(option), i]
+                        ahead += move * heading[i]
+                        square += move * move
+                    lengths = max(np.sqrt(heading_square) * np.sqrt(square), np.float32(1e-8))
+                    score *= min(max(np.float32(1) + ahead / lengths, np.float32(0)), np.float32(1))
+                    best, choice = (score, option) if score > best else (best, choice)
+                path[curve, step + 1] = choice
+
+
+def walk(features: Tensor, neighbours: Tensor, starts: Tensor, agent: Tensor, momentum: Tensor, length: int) -> Tensor:
+    """The points (batch, curves, length) that `models.curvenet.Walk` visits.
+
+    `agent` and `momentum` are the weights, then the bias, of a score and of the gap between the two blending logits.
+    """
+    positions = starts[..., None].repeat(1, 1, length + 1)
+    _walk(*(_array(own.contiguous()) for own in (features, neighbours, agent, momentum, positions)))
+    return positions[..., 1:]
 
 
 @kernel

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numba import njit
 
-from warpcert.ops.cpu import Array, kernel
+from warpcert.ops.cpu import Array, kernel, list_bits
 from warpcert.ops.cpu_int16 import ROWS_AT_ONCE, Packed, Rounded, apply, linear, round_rows
 from warpcert.ops.cpu_voxels import SATURATED, Grid
-from warpcert.ops.intrinsics import LINE, SPAN, dot, greater_bytes, lowest_bit, prefetch
+from warpcert.ops.intrinsics import LINE, SPAN, dot, greater_bytes, prefetch
 
 #: A product on its own costs about as much as this many in a whole matrix.
 _LONE_PRODUCT_COST = 5
@@ -45,27 +45,17 @@ class Table:
 
 
 @njit(inline="always")
-def _list_passing(ceilings: Array, rows: Array, points: range, floors: Array, lines: Array, pairs: Array) -> int:
-    """Puts each (point, channel) whose ceiling is above the channel's floor in `pairs`, and counts them."""
-    channels, count, passed = len(floors), 0, 0
+def _list_passing(ceilings: Array, rows: Array, points: range, floors: Array, room: tuple) -> int:
+    """Puts each (point, channel) whose ceiling is above the channel's floor in the last of `room`, and counts them."""
+    (masks, places, pairs), channels, count = room, len(floors), 0
     for point in points:
         row, ahead = rows[point] * channels, rows[min(point + _LOOK_AHEAD, len(rows) - 1)] * channels
         for start in range(0, channels, LINE):
             prefetch(ceilings, ahead + start)
             mask = greater_bytes(ceilings, row + start, floors, start)
-            lines[0, np.uint64(count)], lines[1, np.uint64(count)] = mask, (point % ROWS_AT_ONCE << 32) | start
+            masks[np.uint64(count)], places[np.uint64(count)] = mask, (point % ROWS_AT_ONCE << 32) | start
             count += mask != 0
-    # Each round takes one channel from every line that has any left, so that no branch depends on a mask.
-    while count:
-        left = 0
-        for line in range(count):
-            mask, place = lines[0, line], lines[1, line]
-            pairs[np.uint64(passed + line)] = place + lowest_bit(mask)
-            mask &= mask - 1
-            lines[0, np.uint64(left)], lines[1, np.uint64(left)] = mask, place
-            left += mask != 0
-        passed, count = passed + count, left
-    return passed
+    return list_bits(masks, places, count, pairs)
 
 
 @kernel
@@ -77,7 +67,7 @@ def _pruned_max(
     #: Each channel's largest product so far, and what it comes to in whole steps.
     best, floors = np.empty(channels, np.float32), np.empty(channels, np.uint8)
     pairs = np.empty(ROWS_AT_ONCE * channels, np.int64)
-    lines = np.empty((2, len(pairs) // LINE), np.int64)
+    listing = np.empty(len(pairs) // LINE, np.int64), np.empty(len(pairs) // LINE, np.int64), pairs
     for cloud in range(len(clouds)):
         best[:], floors[:], result = -np.inf, 0, maxima[cloud]
         # The first few points win most channels, whatever the cloud.
@@ -90,7 +80,7 @@ def _pruned_max(
                 round_rows(values, hidden)
             # Maxima soon settle, so ever more points can be compared with the same ones.
             last = min(size, first + first // 3 + 1, (first // ROWS_AT_ONCE + 1) * ROWS_AT_ONCE)
-            passed = _list_passing(ceilings, rows[cloud], range(first, last), floors, lines, pairs)
+            passed = _list_passing(ceilings, rows[cloud], range(first, last), floors, listing)
             for pair in range(passed):
                 point, channel = np.uint32(pairs[pair] >> 32), np.uint32(pairs[pair])
                 total = dot(weight, channel * width, hidden.whole, point * width)

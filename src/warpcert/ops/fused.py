@@ -177,6 +177,8 @@ class FusedEdgeMLP(nn.Module):
         self.mlp, self.pooling = FusedMLP(edges.mlp, dtype, on_edges=True), edges.pooling
         self.slope, self.rest = self.mlp.layers[0].slope, self.mlp.layers[1:]
         self.halves: list[FrozenLinear] = []
+        # The two products are large beside their sum, so a 16-bit float has too few digits for them.
+        self._halves_dtype = torch.float32 if dtype.is_floating_point or edges.mlp.precise else dtype
 
     def forward(
         self, x: Tensor, centres: Tensor, index: Tensor, features: Tensor | None = None, residual: Tensor | None = None
@@ -198,10 +200,9 @@ class FusedEdgeMLP(nn.Module):
     def _split_first_layer(self, sources: int, coordinates: int) -> list[FrozenLinear]:
         weight, bias, _ = self.mlp.folded[0]
         source_weight, target_weight = split_edge_weight(weight, sources, coordinates)
-        # Float32, because the two products are large beside their sum.
         return [
-            FrozenLinear(source_weight, torch.zeros_like(bias), 1.0, torch.float32, self.mlp.device),
-            FrozenLinear(target_weight, bias, 1.0, torch.float32, self.mlp.device),
+            frozen(source_weight, torch.zeros_like(bias), 1.0, self._halves_dtype, self.mlp.device),
+            frozen(target_weight, bias, 1.0, self._halves_dtype, self.mlp.device),
         ]
 
     def _over_edges(self, sources: Tensor, targets: Tensor, index: Tensor) -> Tensor:

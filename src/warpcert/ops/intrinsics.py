@@ -11,6 +11,8 @@ from numba.extending import intrinsic
 
 #: Bytes that `greater_bytes` compares. It is also a line of the cache.
 LINE = 64
+#: Values that `below` compares.
+MASK = 32
 #: Values that `dot` multiplies.
 SPAN = 128
 #: The outputs of `integer_tile`.
@@ -32,6 +34,11 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> 
 
 def _pick(builder: Any, vector: Any, places: Sequence[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(cgutils.int32_t, len(places))(list(places)))
+
+
+def _repeated(builder: Any, value: Any, count: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, count)(None), value, cgutils.int32_t(0))
+    return _pick(builder, vector, [0] * count)
 
 
 def _multiply_pairs(builder: Any, left: Any, right: Any) -> Any:
@@ -56,6 +63,24 @@ def greater_bytes(typing: Any, left: Any, left_start: Any, right: Any, right_sta
         return builder.bitcast(builder.icmp_unsigned(">", *lines), ir.IntType(LINE))
 
     return types.int64(left, types.intp, right, types.intp), build
+
+
+@intrinsic
+def below(typing: Any, values: Any, start: Any, bound: Any) -> Any:
+    """A bit for each of `MASK` signed integers from this offset, set where it is below `bound`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(arguments[2].type, MASK)
+        address = builder.bitcast(_address(context, builder, values, *arguments[:2]), vector.as_pointer())
+        less = builder.icmp_signed("<", builder.load(address, align=1), _repeated(builder, arguments[2], MASK))
+        return builder.zext(builder.bitcast(less, ir.IntType(MASK)), ir.IntType(64))
+
+    return types.int64(values, types.intp, values.dtype), build
+
+
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return bits(bits), lambda context, builder, signature, values: builder.ctpop(values[0])
 
 
 @intrinsic
@@ -119,9 +144,8 @@ def integer_tile(typing: Any, rows: Any, first_row: Any, panels: Any, panel: Any
                 step = builder.add(builder.mul(panel, steps), loop.index)
                 for (row, part), total in totals.items():
                     pair = builder.load(at(rows, cgutils.int32_t, own_rows[row], steps, loop.index), align=2)
-                    inputs = _pick(builder, builder.insert_element(lanes(None), pair, constant(0)), [0] * count)
                     weights = builder.load(at(panels, halves, step, constant(parts), constant(part)), align=2)
-                    terms = _multiply_pairs(builder, builder.bitcast(inputs, halves), weights)
+                    terms = _multiply_pairs(builder, builder.bitcast(_repeated(builder, pair, count), halves), weights)
                     builder.store(builder.add(builder.load(total), terms), total)
             for (row, part), total in totals.items():
                 column = builder.add(builder.mul(panel, constant(parts)), constant(part))

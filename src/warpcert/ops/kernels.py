@@ -15,7 +15,9 @@ from warpcert.ops.fallback import Result, is_reference_only, kernel_or_reference
 Kernel = Callable[[ModuleType], Result | None]
 
 
-def numba_or(device: torch.device, kernel: Kernel[Result], reference: Callable[[], Result], module: str = "cpu") -> Result:
+def numba_or(
+    device: torch.device, kernel: Kernel[Result], reference: Callable[[], Result], module: str = "cpu"
+) -> Result:
     if device.type != "cpu":
         return reference()
     # Numba and Triton are slow to import, and may fail to, so each is imported as part of its first call.

@@ -1,5 +1,6 @@
 """Shared layers and a max-pool that skip the products which cannot win it."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
@@ -24,6 +25,8 @@ _UNIT_HOME = np.zeros(3, np.float32), 1.0
 #: A cloud that spans less of the finest grid than this lies in too few voxels for any product to be skipped.
 _LEAST_SHARE = 1 / 8
 _LEAST_CHANNELS = 256
+
+_building = threading.Lock()
 
 
 def is_prunable(mlps: Sequence[MLP]) -> bool:
@@ -54,7 +57,7 @@ class PrunedMLP(nn.Module):
         *self.before, self.dense = (FusedMLP(mlp, dtype) for mlp in mlps)
         self.across, (self.centre, radius) = across, _UNIT_HOME if unit_objects else _home(mlps[0].layers[0])
         self.reaches = [radius * reach for reach in REACHES]
-        self._tables: dict[ModuleType, Any] = {}
+        self._table: Any = None
 
     def forward(self, clouds: Tensor, pooling: Pooling = "max") -> Tensor:
         densely = partial(self._densely, clouds, pooling)
@@ -63,12 +66,16 @@ class PrunedMLP(nn.Module):
         return numba_or(clouds.device, partial(self._pruned, clouds), densely, "cpu_pruning")
 
     def table(self, cpu: ModuleType) -> Any:
-        """Threads that meet here get the same one."""
-        if cpu not in self._tables:
-            folded = [layer for mlp in [*self.before, self.dense] for layer in mlp.folded]
-            (first, shift, slope), *rest = ((weight.numpy(), bias.numpy(), slope) for weight, bias, slope in folded)
-            self._tables.setdefault(cpu, cpu.Table([(first, shift + first @ self.centre, slope), *rest], self.across))
-        return self._tables[cpu]
+        with _building:
+            if self._table is None:
+                folded = [layer for mlp in [*self.before, self.dense] for layer in mlp.folded]
+                (first, shift, slope), *rest = ((weight.numpy(), bias.numpy(), slope) for weight, bias, slope in folded)
+                self._table = cpu.Table([(first, shift + first @ self.centre, slope), *rest], self.across)
+        return self._table
+
+    def bytes_held(self) -> int:
+        grids = self._table.grids.values() if self._table else ()
+        return sum(grid.ceilings[: grid.filled].nbytes for grid in grids)
 
     def _densely(self, clouds: Tensor, pooling: Pooling) -> Tensor:
         return self.dense(through(self.before, clouds), pooling)
