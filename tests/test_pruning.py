@@ -92,7 +92,9 @@ def test_a_ceiling_is_seldom_passed_and_few_products_reach_the_maximum(pointnet)
     points = (torch.rand(512, 3) - 0.5).numpy()
     grid = cpu_voxels.Grid(table.values, 1.1, 32)
     ceilings, steps = grid.ceilings[grid.rows(points)], pointnet.shared(torch.from_numpy(points)).numpy() * grid.steps
-    assert (steps > ceilings + 0.1).mean() < 1e-3 and (ceilings > steps.max(0)).mean() < 0.1
+    assert (steps.clip(max=cpu_voxels.SATURATED) > ceilings + 0.1).mean() < 1e-4 and (
+        ceilings > steps.max(0)
+    ).mean() < 0.1
 
 
 def test_a_clouds_maxima_depend_on_no_batch_order_or_thread(pointnet):
