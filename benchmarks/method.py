@@ -59,6 +59,7 @@ def stopping(inputs):
 def smoothings(inputs):
     """At the largest σ of each grid, where the clouds reach the most voxels. Each case starts with no table."""
     network = inputs.published(1024)
+    Classifier(network, inputs.device)(inputs.data(1024, 64).points)  # Compiles the kernels.
     cases = [(name, False) for name in [*DEFORMATIONS, COMPOSITION]]
     yield "PointNet at 1024 points", "unpruned/s", "pruned/s", "gain", "table MB"
     for name, whole_scan in [*cases, ("rotation-xyz", True), ("jitter", True)]:

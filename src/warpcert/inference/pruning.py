@@ -1,5 +1,7 @@
 """The shortcut for PointNets: which of their wide layers can be pruned, and how fine a table an object repays."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -62,7 +64,7 @@ class Pruned(Fused):
         return "pruned"
 
     def build(self) -> nn.Module:
-        fused = fuse(self.network, self.dtype)
+        fused: Any = fuse(self.network, self.dtype)
         on_input, *later = _functions_of_position(self.network)
         first = PrunedMLP(on_input, self.across, self.dtype, unit_objects=self.network.card.wants_normalising)
         if later:

@@ -78,7 +78,8 @@ def round_rows(rows: Array, rounded: Rounded) -> None:
 
 
 @summing_kernel
-def apply(layer: Packed, rows: Array, room: tuple[Rounded, Array, Array]) -> Array:
+def apply(layer: Packed, rows: Array, room: tuple[Rounded, Array, Array]) -> None:
+    """The results are left in the last of `room`."""
     (panels, units, bias, slope), (rounded, sums, result) = layer, room
     for first in range(0, len(rows), ROWS_AT_ONCE):
         count = min(ROWS_AT_ONCE, len(rows) - first)
@@ -91,7 +92,6 @@ def apply(layer: Packed, rows: Array, room: tuple[Rounded, Array, Array]) -> Arr
             for i in range(len(bias)):
                 value = np.float32(sums[row, i]) * unit * units[i] + bias[i]
                 result[target, i] = value * slope if value < 0 else value
-    return result[: len(rows)]
 
 
 def linear(layer: Packed, rows: Array) -> Array:

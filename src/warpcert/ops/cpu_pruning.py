@@ -76,7 +76,8 @@ def _pruned_max(
             if first % ROWS_AT_ONCE == 0:
                 values = clouds[cloud, first : first + ROWS_AT_ONCE]
                 for layer in range(len(narrow)):
-                    values = apply(narrow[layer], values, rooms[layer])
+                    apply(narrow[layer], values, rooms[layer])
+                    values = rooms[layer][-1][: len(values)]
                 round_rows(values, hidden)
             # Maxima soon settle, so ever more points can be compared with the same ones.
             last = min(size, first + first // 3 + 1, (first // ROWS_AT_ONCE + 1) * ROWS_AT_ONCE)

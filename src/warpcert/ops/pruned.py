@@ -21,7 +21,7 @@ REACHES = (1.1, 2.2, 4.4)
 BRICK = 4
 #: The coordinates of objects of radius 1 have a standard deviation between this and its double.
 _UNIT_SPREAD = 0.28
-_UNIT_HOME = np.zeros(3, np.float32), 1.0
+_UNIT_HOME: tuple[np.ndarray, float] = np.zeros(3, np.float32), 1.0
 #: A cloud that spans less of the finest grid than this lies in too few voxels for any product to be skipped.
 _LEAST_SHARE = 1 / 8
 _LEAST_CHANNELS = 256
@@ -52,10 +52,14 @@ class PrunedMLP(nn.Module):
     """MLPs in a row, from coordinates to a max-pool, in 16-bit integers on the CPU."""
 
     def __init__(self, mlps: Sequence[MLP], across: int, dtype: torch.dtype, unit_objects: bool) -> None:
-        """Each grid is `across` voxels wide. Clouds that no grid helps with take every product, in `dtype`."""
+        """Each grid is `across` voxels wide. Clouds that no grid helps with take every product, in `dtype`.
+
+        Unless the clouds are `unit_objects`, the grids go where the first layer's training data were.
+        """
         super().__init__()
         *self.before, self.dense = (FusedMLP(mlp, dtype) for mlp in mlps)
-        self.across, (self.centre, radius) = across, _UNIT_HOME if unit_objects else _home(mlps[0].layers[0])
+        self.across = across
+        self.centre, radius = _UNIT_HOME if unit_objects else _home(mlps[0].layers[0])
         self.reaches = [radius * reach for reach in REACHES]
         self._table: Any = None
 

@@ -94,7 +94,7 @@ def serve() -> None:
     pipe, worker = _Pipe(sys.stdin.buffer, os.fdopen(os.dup(1), "wb")), Worker(torch.device(sys.argv[1]))
     os.dup2(2, 1)  # What a library prints must not enter the pipe.
     logging.getLogger("warpcert").addHandler(QueueHandler(pipe))
-    network = None
+    network: Any = None
     with suppress(EOFError, OSError, pickle.UnpicklingError):  # The parent has gone.
         while True:
             piece, new = pipe.get()
