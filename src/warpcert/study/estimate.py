@@ -26,7 +26,8 @@ def estimate(jobs: Sequence[Job], worker: Worker) -> list[Estimate]:
             estimates.append(_trial(worker, job, job.task))
             continue
         if key not in seconds_each:
-            trial = _trial(worker, job, job.task.shortened(max(256, min(1000, 2**18 // job.data.size))))
+            affordable = 2**20 // (job.data.size * job.network.relative_cost)
+            trial = _trial(worker, job, job.task.shortened(max(256, min(1000, affordable))))
             seconds_each[key] = trial.seconds / trial.evaluations
         evaluations = planned * len(job.data)
         estimates.append(Estimate(evaluations, evaluations * seconds_each[key]))
