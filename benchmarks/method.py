@@ -65,7 +65,7 @@ def smoothings(inputs):
     for name, whole_scan in [*cases, ("rotation-xyz", True), ("jitter", True)]:
         noise = NoiseSpec(name, wc.sigma_grid(name)[-1:], whole_scan=whole_scan)
         task = Certify.of(network.card, noise, Procedure())
-        data, rates = DataSpec(inputs.modelnet, limit=4).load_for(network.card, task.whole_scan), []
+        data, rates = DataSpec(inputs.modelnet, limit=10).load_for(network.card, task.whole_scan), []
         for pruned, some in ((False, data.subset([0])), (True, data)):
             classifier = Classifier(network, inputs.device)
             classifier.pruning.wanted &= pruned

@@ -97,6 +97,17 @@ def test_a_ceiling_is_seldom_passed_and_few_products_reach_the_maximum(pointnet)
     ).mean() < 0.1
 
 
+def test_a_ridge_that_rises_above_zero_only_between_a_voxels_corners_is_found():
+    """Every channel is 0.04 − |x − 0.165|, and the nearest corners are at x = 0.11 and 0.22."""
+    mlp = ops.MLP([3, 2, 256], norm="none")
+    first, last = (layer.linear for layer in mlp.layers)
+    first.weight[:], first.bias[:] = torch.tensor([[1, 0, 0], [-1, 0, 0]]), torch.tensor([-0.165, 0.165])
+    last.weight[:], last.bias[:] = -1, 0.04
+    cloud = torch.full((1, 40, 3), 0.9)
+    cloud[0, 30, 0] = 0.165
+    assert_near(never_dense(pruned(mlp))(cloud), torch.full((1, 256), 0.04))
+
+
 def test_a_clouds_maxima_depend_on_no_batch_order_or_thread(pointnet):
     clouds = torch.randn(12, 64, 3) * torch.linspace(0.2, 0.8, 12)[:, None, None]
     together, apart = pruned(pointnet.shared)(clouds), pruned(pointnet.shared)

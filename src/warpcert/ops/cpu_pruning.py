@@ -26,16 +26,17 @@ class Table:
         spare = -len(bias) % LINE
         weight, self.bias = np.pad(weight, ((0, spare), (0, 0))), np.pad(bias, (0, spare)).astype(np.float32)
         self.weight = Rounded.of(weight, len(weight), -(-weight.shape[1] // SPAN) * SPAN)
-        self.layers = tuple(Packed.of(*layer) for layer in [*narrow, (weight, self.bias, 0.0)])
+        self.layers = tuple(Packed.of(*layer) for layer in [*narrow, (weight, self.bias, 1.0)])
         self.grids: dict[float, Grid] = {}
 
     def values(self, points: Array) -> Array:
+        """Before the last ReLU, which would hide a peak that rises above zero only between a voxel's corners."""
         for layer in self.layers:
             points = linear(layer, points)
         return points
 
     def maxima(self, clouds: Array, reach: float) -> Array:
-        """Of `values` over each cloud. One in which too many products pass the ceilings gets NaN in channel 0."""
+        """Over each cloud, after the ReLU. One in which too many products pass the ceilings gets NaN in channel 0."""
         grid = self.grids.get(reach) or self.grids.setdefault(reach, Grid(self.values, reach, self.across))
         narrow, (channels, width) = self.layers[:-1], self.weight.whole.shape
         rooms, hidden = tuple(layer.room(ROWS_AT_ONCE) for layer in narrow), Rounded.zeros(ROWS_AT_ONCE, width)

@@ -31,7 +31,7 @@ class Grid:
         self.field, self.reach, self.side = field, reach, 2 * reach / across
         probes = field((_lattice(_PROBES_ACROSS) * (2 / (_PROBES_ACROSS - 1)) - 1) * reach)
         # Peaks lie between the probes, and a saturated channel prunes nothing.
-        highest = probes.max(0) + _HEADROOM * probes.std(0)
+        highest = probes.max(0).clip(min=0) + _HEADROOM * probes.std(0)
         #: Steps in one unit of each channel.
         self.steps = (SATURATED - 1) / highest.clip(min=1e-12)
         #: In the order of filling, so that the system lends memory for the filled rows alone.
@@ -82,7 +82,7 @@ def _brick_ceilings(values: Array, steps: Array, ceilings: Array) -> None:
                 padded[channel] += _PADDING * max(bend, np.float32(0))
         for channel in range(channels):
             height = np.ceil(padded[channel] * steps[channel])
-            heights[corner, channel] = np.int32(height if height < SATURATED else np.float32(SATURATED))
+            heights[corner, channel] = np.int32(max(height, np.float32(0)) if height < SATURATED else np.float32(SATURATED))
     for voxel in range(len(ceilings)):
         first = (voxel // BRICK**2 * edge + voxel // BRICK % BRICK) * edge + voxel % BRICK
         ceiling = ceilings[voxel]
