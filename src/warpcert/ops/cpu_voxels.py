@@ -13,8 +13,9 @@ from warpcert.ops.pruned import BRICK
 
 #: A byte counts steps above zero. This one stands for any value too large to count.
 SATURATED = 255
-#: Between its corners a function rises above them only as far as it bends. This share of the bend is added.
-_PADDING = np.float32(0.25)
+#: Between its corners a function rises above them only as far as it bends. This share of the bend is added:
+#: half covers a lone kink wherever it lies, and the rest is for kinks that lie close together.
+_PADDING = np.float32(0.75)
 _PROBES_ACROSS = 7
 _HEADROOM = 0.5
 
