@@ -33,7 +33,7 @@ def assert_same_votes(found, expected):
 def test_each_backend_gives_the_logits_of_the_cpu(name):
     network, clouds = randomised(ARCHITECTURES[name].for_training(5, 128)), torch.rand(16, 128, 3) - 0.5
     expected, classifier = Classifier(network, "cpu").plain_logits(clouds), Classifier(network, DEVICE)
-    assert classifier.plain_logits(clouds) == pytest.approx(expected, abs=0.02 * abs(expected).max())
+    assert classifier.plain_logits(clouds) == pytest.approx(expected, abs=0.02 * float(abs(expected).max()))
     many = clouds.repeat(8, 1, 1)
     assert classifier(many).tolist() == classifier.plain_logits(many).argmax(1).tolist()
 
