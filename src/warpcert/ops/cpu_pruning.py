@@ -12,6 +12,8 @@ from warpcert.ops.intrinsics import LINE, SPAN, dot, greater_bytes, prefetch
 
 #: A product on its own costs about as much as this many in a whole matrix.
 _LONE_PRODUCT_COST = 5
+#: Points that are compared with the same floors.
+_STRIDE = ROWS_AT_ONCE // 2
 #: How many points ahead a row of ceilings is asked for.
 _LOOK_AHEAD = 4
 
@@ -59,6 +61,19 @@ def _list_passing(ceilings: Array, rows: Array, points: range, floors: Array, ro
     return list_bits(masks, places, count, pairs)
 
 
+@njit(inline="always")
+def _list_likeliest(ceilings: Array, rows: Array, keys: Array, pairs: Array) -> int:
+    """Pairs each channel with the point that has its highest ceiling, which sets a high floor at once."""
+    keys[:] = 0
+    for point in range(len(rows)):
+        row = ceilings[rows[point]]
+        for channel in range(len(keys)):
+            keys[channel] = max(keys[channel], np.uint16(row[channel] << 8 | point))
+    for channel in range(len(keys)):
+        pairs[channel] = np.int64(keys[channel] & 0xFF) << 32 | channel
+    return len(keys)
+
+
 @kernel
 def _pruned_max(
     clouds: Array, narrow: tuple, rooms: tuple, hidden: Rounded, widest: tuple, table: tuple, maxima: Array
@@ -67,22 +82,22 @@ def _pruned_max(
     size, (channels, width) = rows.shape[1], weight.shape
     #: Each channel's largest product so far, and what it comes to in whole steps.
     best, floors = np.empty(channels, np.float32), np.empty(channels, np.uint8)
-    pairs = np.empty(ROWS_AT_ONCE * channels, np.int64)
+    keys, pairs = np.empty(channels, np.uint16), np.empty(_STRIDE * channels, np.int64)
     listing = np.empty(len(pairs) // LINE, np.int64), np.empty(len(pairs) // LINE, np.int64), pairs
     for cloud in range(len(clouds)):
-        best[:], floors[:], result = -np.inf, 0, maxima[cloud]
-        # The first few points win most channels, whatever the cloud.
-        allowance, first = (size // _LONE_PRODUCT_COST + 4) * channels, 0
-        while first < size and allowance >= 0:
-            if first % ROWS_AT_ONCE == 0:
-                values = clouds[cloud, first : first + ROWS_AT_ONCE]
+        best[:], result, allowance = -np.inf, maxima[cloud], (size // _LONE_PRODUCT_COST + 4) * channels
+        # The round before the first point takes the likeliest winners among the first rows.
+        for first in range(-_STRIDE, size, _STRIDE):
+            if first < 0 or (first and first % ROWS_AT_ONCE == 0):
+                values = clouds[cloud, max(first, 0) :][:ROWS_AT_ONCE]
                 for layer in range(len(narrow)):
                     apply(narrow[layer], values, rooms[layer])
                     values = rooms[layer][-1][: len(values)]
                 round_rows(values, hidden)
-            # Maxima soon settle, so ever more points can be compared with the same ones.
-            last = min(size, first + first // 3 + 1, (first // ROWS_AT_ONCE + 1) * ROWS_AT_ONCE)
-            passed = _list_passing(ceilings, rows[cloud], range(first, last), floors, listing)
+            if first < 0:
+                passed = _list_likeliest(ceilings, rows[cloud, :ROWS_AT_ONCE], keys, pairs)
+            else:
+                passed = _list_passing(ceilings, rows[cloud], range(first, min(size, first + _STRIDE)), floors, listing)
             for pair in range(passed):
                 point, channel = np.uint32(pairs[pair] >> 32), np.uint32(pairs[pair])
                 total = dot(weight, channel * width, hidden.whole, point * width)
@@ -93,6 +108,7 @@ def _pruned_max(
                 value = best[at] * units[at] + bias[at]
                 result[at] = value = value if value > 0 else np.float32(0)
                 floors[at] = np.int32(min(value * steps[at], np.float32(SATURATED - 1)))
-            allowance, first = allowance - passed, last
-        if first < size:
-            result[0] = np.nan
+            allowance -= passed
+            if allowance < 0 and first + _STRIDE < size:
+                result[0] = np.nan
+                break

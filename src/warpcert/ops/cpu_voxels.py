@@ -83,7 +83,9 @@ def _brick_ceilings(values: Array, steps: Array, ceilings: Array) -> None:
                 padded[channel] += _PADDING * max(bend, np.float32(0))
         for channel in range(channels):
             height = np.ceil(padded[channel] * steps[channel])
-            heights[corner, channel] = np.int32(max(height, np.float32(0)) if height < SATURATED else np.float32(SATURATED))
+            heights[corner, channel] = np.int32(
+                max(height, np.float32(0)) if height < SATURATED else np.float32(SATURATED)
+            )
     for voxel in range(len(ceilings)):
         first = (voxel // BRICK**2 * edge + voxel // BRICK % BRICK) * edge + voxel % BRICK
         ceiling = ceilings[voxel]
