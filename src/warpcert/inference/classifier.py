@@ -1,7 +1,8 @@
 """A network made ready to vote on a device."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -16,13 +17,15 @@ from warpcert.errors import WarpcertError, first_line, look_up
 from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
+from warpcert.inference.pruning import Pruning
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
 from warpcert.models.folded import FoldedPointNet
 from warpcert.models.foreign import ForeignNetwork, in_eval_mode
 from warpcert.models.identity import model_hash, traits_of
-from warpcert.ops.devices import choose_device, reduced_dtype, true_float32
+from warpcert.ops.devices import choose_device, inference_dtype, true_float32
 
+Group = TypeVar("Group")
 Result = TypeVar("Result")
 #: The clouds at some rows of a request, on the device.
 CloudsAt = Callable[[np.ndarray], Tensor]
@@ -63,6 +66,9 @@ class Classifier:
         # Each of these is by the number of points, since a user's network may be another for each.
         self._backends: dict[int, list[Backend]] = {}
         self._pointnets: dict[int, FoldedPointNet] = {}
+        self.pruning = Pruning(wanted=precision == "auto" and self.device.type == "cpu")
+        #: While the device votes on one group of objects, the host can prepare and count another.
+        self.groups_at_once = 2 if self.ours and self.device.type != "cpu" else 1
         self._probed: dict[int, np.ndarray] = {}
         self._identities: dict[int, Identity] = {}
         #: Told how many draws each request had.
@@ -70,7 +76,7 @@ class Classifier:
 
     def _shortcuts(self, network: Network, batcher: Batcher) -> list[Backend]:
         """For one of warpcert's networks, from the fastest to the most exact."""
-        reduced = self.dtype or reduced_dtype(self.device)
+        reduced = self.dtype or inference_dtype(self.device)
         return [Fused(network, batcher, own) for own in (reduced, torch.float32) if own]
 
     def backends(self, points: int) -> list[Backend]:
@@ -159,18 +165,18 @@ class Classifier:
         def classify(objects: Sequence[int], vote: Vote) -> list[np.ndarray]:
             return [vote(owners, keys, lambda rows: clouds[rows].to(self.device))]
 
-        return self.audited(classify, 1, clouds.shape[1])[0][0]
+        return self.audited(classify, 1, clouds.shape[1], len(clouds))[0][0]
 
     def audited(
-        self, procedure: Callable[[Sequence[int], Vote], list[Result]], objects: int, points: int
+        self, procedure: Callable[[Sequence[int], Vote], list[Result]], objects: int, points: int, draws: int
     ) -> list[tuple[Result, str]]:
         """Run `procedure` on a group of objects, and again, more exactly, on those that fail their audit.
 
-        Returns each object's result, and the lowest precision that its votes were allowed.
+        Each gets about `draws` draws. Returns each one's result, and the lowest precision that its votes were allowed.
         """
         self.probe_logits(points)
         results: dict[int, tuple[Result, str]] = {}
-        waiting, backends = list(range(objects)), self.backends(points)
+        waiting, backends = list(range(objects)), self.pruning.added_to(self.backends(points), points, draws)
         while waiting:
             if self.reference.random:  # No shortcut would draw the same numbers.
                 backends = [self.reference]
@@ -181,6 +187,14 @@ class Classifier:
                 results[number] = found[place], audit.precision(place)
             waiting, backends = [number for number, failed in zip(waiting, audit.failed) if failed], backends[1:]
         return [results[number] for number in range(objects)]
+
+    def map_groups(self, function: Callable[[Group], Result], groups: Iterable[Group]) -> Iterable[Result]:
+        """`map`, for a function that calls `audited`."""
+        if self.groups_at_once == 1:
+            return map(function, groups)
+        # The precision switches are global, so they are held here while the threads set and restore them.
+        with true_float32(self.device), ThreadPoolExecutor(self.groups_at_once) as pool:
+            return list(pool.map(function, groups))
 
     def _vote(self, audit: Audit, points: int, owners: np.ndarray, keys: np.ndarray, clouds: CloudsAt) -> np.ndarray:
         def logits(backend: Backend, rows: np.ndarray) -> np.ndarray:
@@ -205,7 +219,7 @@ class Classifier:
                 rows = rows[len(some) :]
             except torch.OutOfMemoryError:
                 backend.batcher.shrink(points)
-        return np.concatenate(found)
+        return np.concatenate(found) if found[1:] else found[0]
 
     def _run(self, backend: Backend, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
         assumptions.check_finite(clouds)

@@ -58,6 +58,17 @@ def reduced_dtype(device: torch.device) -> torch.dtype | None:
     return None
 
 
+def inference_dtype(device: torch.device) -> torch.dtype | None:
+    """As `reduced_dtype`, or else what `integer_dtype` gives."""
+    return reduced_dtype(device) or integer_dtype(device)
+
+
+def integer_dtype(device: torch.device) -> torch.dtype | None:
+    """int16, where one instruction multiplies two pairs of them. Elsewhere its kernel is right, but no faster."""
+    is_recent_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return torch.int16 if is_recent_x86 else None
+
+
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Switch off TF32, bfloat16 products and autocast, whatever the caller has set."""
