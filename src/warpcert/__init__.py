@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from warpcert import progress as progress
+    from warpcert.api import audit as audit
     from warpcert.api import run_study as run_study
     from warpcert.api import sweep as sweep
     from warpcert.certification.certificate import Certificate as Certificate
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from warpcert.deformations import Deformation as Deformation
     from warpcert.deformations import deformation_for as deformation_for
     from warpcert.deployment import deploy as deploy
+    from warpcert.errors import Mismatch as Mismatch
     from warpcert.errors import WarpcertError as WarpcertError
     from warpcert.report import Results as Results
     from warpcert.report import load_results as load_results
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 
 # Each is imported on first use, so that neither `warpcert --help` nor reading a run waits for PyTorch.
 _PUBLIC = {
-    "api": ("run_study", "sweep"),
+    "api": ("audit", "run_study", "sweep"),
     "certification.certificate": ("Certificate",),
     "certification.smoothed": ("SmoothedClassifier",),
     "checkpoints": ("load_model", "save_model"),
@@ -48,7 +50,7 @@ _PUBLIC = {
     "data.scan": ("Scan",),
     "deformations": ("Deformation", "deformation_for"),
     "deployment": ("deploy",),
-    "errors": ("WarpcertError",),
+    "errors": ("Mismatch", "WarpcertError"),
     "report": ("Results", "load_results"),
     "smoothing.choice": ("define_deformation", "sigma_grid", "smoothing_for"),
     "smoothing.smoothing": ("Smoothing",),

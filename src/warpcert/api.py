@@ -3,17 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from warpcert.certification.procedure import Procedure
 from warpcert.deformations import Deformation
+from warpcert.inference import Classifier
 from warpcert.models import as_network
 from warpcert.report import Results, Sweep
 from warpcert.specs import DataSpec
 from warpcert.study.jobs import Job
 from warpcert.study.runner import Devices, Execution, run_jobs
 from warpcert.tasks import Certify
+from warpcert.tasks.audit import DEFAULT_SAMPLE, Findings, audit_run
 from warpcert.tasks.noise import NoiseSpec
+from warpcert.tasks.restoring import Given
 from warpcert.units import Numbers
 
 
@@ -76,6 +80,34 @@ def sweep(
     dataset = DataSpec(data, columns=columns, seed=procedure.seed).load_for(network.card, task.whole_scan)
     job = Job.of(name, network, dataset, task, batch_size)
     return Results(run_jobs([job], Execution(out, device=device, allow_low_accuracy=allow_low_accuracy))).sweeps[0]
+
+
+def audit(
+    run: str | Path,
+    model: nn.Module | None = None,
+    data: Any = None,
+    *,
+    sample: int = DEFAULT_SAMPLE,
+    seed: int = 0,
+    deformation: str | Deformation | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+) -> Findings:
+    """Check a stored run. The result has `mismatches`, and what was `checked` and left `unchecked`, all in words.
+
+    Args:
+        run: A run, whose shards and attacks are found; or a folder of runs.
+        model: Also repeat a sample of this model's results.
+        data: The run's objects, as for `sweep`. Needed only to repeat whole scans that are too large for a run to keep.
+        sample: How many objects of each job to repeat.
+        seed: Chooses them.
+        deformation: The run's deformation, if it is one of your own.
+        device: Where the network runs. Default: a GPU, if there is one.
+        batch_size: Clouds evaluated at once.
+    """
+    classifier = None if model is None else Classifier(model, device, batch_size)
+    given = Given.of(None if data is None else DataSpec(data), deformation)
+    return audit_run(Path(run), classifier, given, sample, seed)
 
 
 def run_study(

@@ -13,6 +13,10 @@ class WarpcertError(ValueError):
     """Input that warpcert cannot use. The message names the cause in one line."""
 
 
+class Mismatch(WarpcertError):
+    """Results that their evidence contradicts: an edited run, a failed repeat, or a broken certificate."""
+
+
 def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
     """Return `known[name]`, or refuse and suggest the nearest name."""
     if name in known:

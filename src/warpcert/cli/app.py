@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from warpcert import __version__, progress
+from warpcert.cli.audit import audit
 from warpcert.cli.certify import certify
 from warpcert.cli.data import fetch, inspect
 from warpcert.cli.demo import demo
@@ -19,9 +20,10 @@ from warpcert.cli.report import export, report
 from warpcert.cli.study import study
 from warpcert.cli.train import train
 from warpcert.cli.verify import verify
-from warpcert.errors import WarpcertError, first_line
+from warpcert.errors import Mismatch, WarpcertError, first_line
+from warpcert.runs.origin import commanded
 
-LOW_ACCURACY, BAD_INPUT, CRASH, CLOSED_PIPE = 1, 2, 3, 141
+LOW_ACCURACY, BAD_INPUT, CRASH, MISMATCH, CLOSED_PIPE = 1, 2, 3, 4, 141
 
 app = typer.Typer(
     add_completion=False,
@@ -29,9 +31,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     epilog="Exit codes: 0 done, 1 accuracy under --min-accuracy, 2 bad input or a failed write, 3 a crash, "
-    "130 interrupted, 141 output closed.",
+    "4 a result that its evidence contradicts, 130 interrupted, 141 output closed.",
 )
-for command in (demo, certify, predict, deploy, verify, train, study, report, export, inspect, fetch):
+for command in (demo, certify, predict, deploy, verify, audit, train, study, report, export, inspect, fetch):
     app.command(cls=Panels)(with_groups(command))
 
 
@@ -63,6 +65,8 @@ def _exit_code(arguments: list[str] | None) -> int | str | None:
         return _run(arguments)
     except LowAccuracy as failure:
         return _fail(f"Failed: {failure}", LOW_ACCURACY)
+    except Mismatch as failure:
+        return _fail(f"Failed: {' '.join(str(failure).split())}", MISMATCH)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         return CLOSED_PIPE
@@ -76,7 +80,8 @@ def _exit_code(arguments: list[str] | None) -> int | str | None:
 
 def _run(arguments: list[str] | None) -> int | str | None:
     try:
-        return app(arguments, prog_name="warpcert")
+        with commanded(sys.argv[1:] if arguments is None else arguments):
+            return app(arguments, prog_name="warpcert")
     except SystemExit as stop:
         # Typer exits with 1 on a closed pipe or an ended input, and so may a user's module.
         if isinstance(stop.__context__, BrokenPipeError):

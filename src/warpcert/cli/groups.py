@@ -19,6 +19,15 @@ class Gathered:
         ]
 
 
+class IfGiven(Gathered):
+    """Without the group's first option, the command gets None."""
+
+    def __init__(self, build: Callable[..., Any]) -> None:
+        first = next(iter(inspect.signature(build).parameters))
+        super().__init__(build, **{first: None})
+        self.build = lambda **given: build(**given) if given[first] else None
+
+
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """The command as Typer wants it, with one flat list of options. Groups may share an option."""
     flat, groups = {}, {}

@@ -20,7 +20,7 @@ class Results:
     def __init__(self, jobs: Iterable[StoredJob[Any]], missing: Sequence[str] = ()) -> None:
         self.jobs = list(jobs)
         #: What the runs should hold and do not, in words.
-        self.missing = [*missing, *filter(None, map(_shortfall, self.jobs))]
+        self.missing = [*missing, *(job.shortfall for job in self.jobs if job.shortfall)]
         self.sweeps = sweeps_of(started(self.jobs, CertifySettings))
         self.verifications = [Verification([job]) for job in started(self.jobs, VerifySettings)]
 
@@ -74,11 +74,3 @@ def load_results(*runs: str | Path) -> Results:
 
 def started(jobs: Iterable[StoredJob[Any]], kind: type[Settings]) -> list[StoredJob[Any]]:
     return [job for job in jobs if isinstance(job.settings, kind) and len(job.rows)]
-
-
-def _shortfall(job: StoredJob[Any]) -> str | None:
-    settings, done = job.settings, job.rows["object"].nunique()
-    if not settings.objects or done >= settings.objects:
-        return None
-    what = f"{settings.kind} {settings.deformation}, {settings.labels.model} on {settings.labels.dataset}"
-    return f"{what}: {settings.objects - done:,} of {settings.objects:,} objects are missing"

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,10 +23,10 @@ from warpcert.report.wording import (
     sigma_text,
 )
 from warpcert.runs.jobs import StoredJob
+from warpcert.runs.scoring import Scorer
 from warpcert.runs.settings import CertifySettings
-from warpcert.smoothing.confidence import Bounds, bounds_from_votes
+from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.edits import MostEdits, most_edits
-from warpcert.smoothing.regions import Extent
 from warpcert.units import Numbers, numbers
 
 if TYPE_CHECKING:
@@ -240,21 +240,10 @@ class Sweep(Series[CertifySettings]):
 
 
 def _rescored(job: StoredJob[CertifySettings], alpha: float) -> StoredJob[CertifySettings]:
-    settings, rows = job.settings, job.rows
-    regions = [settings.region(level) for level in range(settings.levels)]
-
-    @cache
-    def extent_of(index: int) -> Extent:
-        return settings.extent(job.objects[index]) if regions[0].depends_on_cloud else Extent(1, 1.0, 1.0)
-
-    bounds_of = cache(
-        lambda votes, rivals: bounds_from_votes(votes, rivals, settings.procedure.samples, alpha, settings.protocol)
-    )
-    radius_of = cache(lambda level, bounds, extent: regions[level].radius(bounds, extent))
-    bounds = list(map(bounds_of, rows["votes"].tolist(), rows["rival_votes"].tolist()))
-    radii = list(map(radius_of, rows["level"].tolist(), bounds, map(extent_of, rows["object"].tolist())))
-    rows = rows.assign(p_lower=[bound.top for bound in bounds], p_rival=[bound.rival for bound in bounds], radius=radii)
-    return StoredJob(replace(settings, procedure=replace(settings.procedure, alpha=alpha)), job.objects, rows)
+    settings, columns = job.settings, ("object", "level", "votes", "rival_votes", "samples")
+    scores = map(Scorer(job, alpha).score, *(job.rows[name].tolist() for name in columns))
+    rows = job.rows.assign(**dict(zip(("p_lower", "p_rival", "radius"), zip(*scores))))
+    return replace(job, settings=replace(settings, procedure=replace(settings.procedure, alpha=alpha)), rows=rows)
 
 
 def _percents(shares: np.ndarray) -> list[str]:

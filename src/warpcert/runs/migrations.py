@@ -7,10 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from warpcert.deformations import known_deformation
+from warpcert.runs.seals import add_seals, sealed
 from warpcert.runs.settings import Part
 
 #: Format 1 had one writer.
 _FIRST_RELEASE = "0.1.0"
+FIRST_VERSIONS = f"warpcert {_FIRST_RELEASE}"
 _REGIONS = {
     "gaussian": "ball",
     "point-gaussian": "ball",
@@ -31,6 +33,11 @@ def _from_1(database: sqlite3.Connection) -> None:
         old = json.loads(text)
         new = _shared_from_1(old) | (_certify_from_1(old, unlabelled) if old["kind"] == "certify" else {})
         database.execute("UPDATE jobs SET settings = ? WHERE id = ?", (json.dumps(old | new), number))
+    database.execute("ALTER TABLE objects ADD COLUMN scan BLOB")
+    for table in ("run", "jobs", "objects", "certificates", "verdicts"):
+        add_seals(database, table)
+    database.execute("CREATE TABLE origins (command TEXT, versions TEXT, seal TEXT PRIMARY KEY)")
+    database.execute("INSERT INTO origins VALUES (?, ?, ?)", sealed("", FIRST_VERSIONS))
 
 
 def _shared_from_1(old: dict[str, Any]) -> dict[str, Any]:

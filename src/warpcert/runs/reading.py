@@ -47,7 +47,15 @@ def _files(run: Path) -> list[Path]:
     return files
 
 
+def stored_faults(runs: Iterable[str | Path]) -> Iterator[str]:
+    """All that `read_runs` would refuse these runs for."""
+    for path in filter(is_run, files_of(runs)):
+        with closing(Store(path)) as store:
+            yield from (f"{path}: {fault}" for fault in store.faults())
+
+
 def read_runs(runs: Iterable[str | Path]) -> Runs:
+    """Refuses a run that was edited, or that holds a result which its evidence does not earn."""
     jobs: list[StoredJob[Any]] = []
     shards, behaviours = defaultdict(set), _Behaviours()
     for path in files_of(runs):
@@ -94,4 +102,5 @@ def _merged(parts: Sequence[StoredJob[Any]]) -> StoredJob[Any]:
     objects = (
         first.objects if len(parts) == 1 else {index: own for part in parts for index, own in part.objects.items()}
     )
-    return StoredJob(first.settings, objects, rows.sort_values(key, ignore_index=True))
+    origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
+    return StoredJob(first.settings, objects, rows.sort_values(key, ignore_index=True), origins)

@@ -1,5 +1,6 @@
 """The stored form of each kind of result, and of the objects that results are about."""
 
+import io
 import json
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from warpcert.certification.certificate import Certificate
     from warpcert.data.cloud import Cloud
     from warpcert.verification.question import Verdict
+
+#: A run keeps its whole scans, to be audited and attacked by itself, if they come to this many bytes or less.
+KEPT_SCANS = 2**26
 
 
 class CertificateRecord(NamedTuple):
@@ -90,11 +94,21 @@ class StoredObject(NamedTuple):
     frame: str | None
     #: Little-endian float32 triples.
     blob: bytes
+    #: A whole scan in NumPy's format, if the run keeps it.
+    scan: bytes | None = None
 
     @classmethod
     def of(cls, cloud: "Cloud", label: int | None) -> "StoredObject":
         name = cloud.name.encode(errors="replace").decode()
-        return cls(name, label, json.dumps(cloud.frame.to_json()), cloud.points.numpy().astype("<f4").tobytes())
+        scan = io.BytesIO()
+        if cloud.whole is not None and cloud.whole.nbytes <= KEPT_SCANS:
+            np.save(scan, cloud.whole)
+        points = cloud.points.numpy().astype("<f4").tobytes()
+        return cls(name, label, json.dumps(cloud.frame.to_json()), points, scan.getvalue() or None)
+
+    @property
+    def whole(self) -> np.ndarray | None:
+        return np.load(io.BytesIO(self.scan), allow_pickle=False) if self.scan else None
 
     @property
     def points(self) -> np.ndarray:

@@ -96,6 +96,10 @@ class Settings(ABC):
     def deformation(self) -> str:
         return "+".join(part.name for part in self.parts)
 
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.deformation}, {self.labels.model} on {self.labels.dataset}"
+
     @cached_property
     def unit(self) -> Unit:
         return shared_unit(part.unit for part in self.parts)
@@ -104,6 +108,11 @@ class Settings(ABC):
     def levels(self) -> int:
         """Records for each object."""
         return 1
+
+    @property
+    def has_evidence(self) -> bool:
+        """Its results came with what an audit needs."""
+        return True
 
     def to_json(self) -> str:
         return json.dumps({"kind": self.kind, **asdict(self)})
@@ -162,6 +171,10 @@ class CertifySettings(Settings):
     @property
     def levels(self) -> int:
         return len(self.sigmas)
+
+    @property
+    def has_evidence(self) -> bool:
+        return bool(self.noises)
 
     def region(self, level: int) -> Region:
         region = region_of([noise.region for noise in self.noises], self.sigmas[level])
@@ -254,7 +267,7 @@ class VerifySettings(Settings):
             "prediction": record.prediction,
             "status": record.status,
             "counterexample": counterexample,
-            "counterexample_class": None if counterexample is None else int(record.counterexample_class or 0),
+            "counterexample_class": record.counterexample_class,
             **moves,
             "proved_bound": record.proved_bound,
             "boxes": record.boxes,

@@ -3,13 +3,18 @@
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from warpcert.errors import WarpcertError, first_line
+from warpcert.errors import Mismatch, WarpcertError, first_line
+from warpcert.runs.checks import faults
 from warpcert.runs.jobs import FORMAT_VERSION, StoredJob
 from warpcert.runs.migrations import MIGRATIONS
-from warpcert.runs.records import Record, StoredObject
+from warpcert.runs.origin import Origin
+from warpcert.runs.records import KEPT_SCANS, Record, StoredObject
+from warpcert.runs.seals import broken_seals, sealed
 from warpcert.runs.settings import KINDS, Settings, settings_from_json
 from warpcert.runs.shards import Shard
 
@@ -23,14 +28,15 @@ def is_run(path: Path) -> bool:
 
 
 def _schema() -> Iterator[str]:
-    yield "CREATE TABLE run (shard INTEGER, shards INTEGER)"
-    yield "CREATE TABLE jobs (id INTEGER PRIMARY KEY, settings TEXT)"
+    yield "CREATE TABLE run (shard INTEGER, shards INTEGER, seal TEXT)"
+    yield "CREATE TABLE origins (command TEXT, versions TEXT, seal TEXT PRIMARY KEY)"
+    yield "CREATE TABLE jobs (id INTEGER PRIMARY KEY, settings TEXT, seal TEXT)"
     yield """CREATE TABLE objects (data_hash TEXT, object INTEGER, name TEXT, label INTEGER, frame TEXT, points BLOB,
-             PRIMARY KEY (data_hash, object))"""
+             scan BLOB, seal TEXT, PRIMARY KEY (data_hash, object))"""
     for kind in KINDS.values():
         columns = [f"{name} {_COLUMN_TYPES.get(own, 'INTEGER')}" for name, own in kind.record.__annotations__.items()]
-        key = ", ".join(kind.key)
-        yield f"CREATE TABLE {kind.table} (job INTEGER, {', '.join(columns)}, PRIMARY KEY (job, {key})) WITHOUT ROWID"
+        columns += ["seal TEXT", f"PRIMARY KEY (job, {', '.join(kind.key)})"]
+        yield f"CREATE TABLE {kind.table} (job INTEGER, {', '.join(columns)}) WITHOUT ROWID"
     yield f"PRAGMA application_id = {_APPLICATION_ID}"
     yield f"PRAGMA user_version = {FORMAT_VERSION}"
 
@@ -59,8 +65,10 @@ class Store:
             else:
                 for statement in _schema():
                     self.database.execute(statement)
-                self.database.execute("INSERT INTO run VALUES (?, ?)", shard)
-            self.database.executemany("REPLACE INTO jobs VALUES (?, ?)", enumerate(job.to_json() for job in jobs))
+                self.database.execute("INSERT INTO run VALUES (?, ?, ?)", sealed(*shard))
+            rows = [sealed(number, job.to_json()) for number, job in enumerate(jobs)]
+            self.database.executemany("REPLACE INTO jobs VALUES (?, ?, ?)", rows)
+            self.database.execute("INSERT OR IGNORE INTO origins VALUES (?, ?, ?)", sealed(*Origin.here()))
 
     def _require_same(self, jobs: Sequence[Settings], shard: Shard) -> None:
         stored = self._settings()
@@ -73,14 +81,18 @@ class Store:
 
     def add(self, job: int, settings: Settings, objects: Mapping[int, StoredObject], records: Sequence[Record]) -> None:
         """A second writer's records for the same objects are the same, and are ignored."""
-        slots = ", ".join("?" * (1 + len(settings.record._fields)))
+        slots = ", ".join("?" * (2 + len(settings.record._fields)))
+        share = KEPT_SCANS // (settings.objects or 1)
+        kept = {
+            index: own._replace(scan=None) if len(own.scan or b"") > share else own for index, own in objects.items()
+        }
         with self._transaction():
             self.database.executemany(
-                "INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?, ?, ?)",
-                [(settings.data_hash, index, *stored) for index, stored in objects.items()],
+                "INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                [sealed(settings.data_hash, index, *stored) for index, stored in kept.items()],
             )
             self.database.executemany(
-                f"INSERT OR IGNORE INTO {settings.table} VALUES ({slots})", [(job, *record) for record in records]
+                f"INSERT OR IGNORE INTO {settings.table} VALUES ({slots})", [sealed(job, *record) for record in records]
             )
 
     def done(self, job: int, settings: Settings) -> set[int]:
@@ -90,10 +102,29 @@ class Store:
 
     def shard(self) -> Shard:
         with self._explained():
-            return Shard(*self.database.execute("SELECT * FROM run").fetchone())
+            return Shard(*self.database.execute("SELECT shard, shards FROM run").fetchone())
 
     def read(self, jobs: Sequence[Settings] | None = None) -> list[StoredJob[Any]]:
-        """`jobs` spares parsing settings that the caller has. A file of an earlier format is left as it is."""
+        """Only results that their evidence earns. `jobs` spares parsing settings that the caller has."""
+        with self._reading():
+            stored = self._jobs(jobs or self._settings())
+            if self.path and (fault := next(chain(*map(faults, stored), broken_seals(self.database)), None)):
+                raise Mismatch(f"{self.path} cannot be trusted: {fault}. `warpcert audit` lists every mismatch")
+            return stored
+
+    def faults(self) -> list[str]:
+        with self._reading():
+            edited = list(broken_seals(self.database))
+            try:
+                return [*chain(*map(faults, self._jobs(self._settings()))), *edited]
+            except WarpcertError:
+                if edited:  # That is why it cannot be read.
+                    return edited
+                raise
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A file of an earlier format is left as it is."""
         with self._transaction("BEGIN"):
             version = self._checked_version()
         if version < FORMAT_VERSION:
@@ -101,17 +132,21 @@ class Store:
             with self._transaction():
                 self._migrate(version)
         with self._transaction("BEGIN"):
-            objects = dict[str, dict[int, StoredObject]]()
-            for data_hash, index, *fields in self.database.execute("SELECT * FROM objects"):
-                objects.setdefault(data_hash, {})[index] = StoredObject(*fields)
-            stored = []
-            for number, settings in enumerate(jobs or self._settings()):
-                query = f"SELECT {', '.join(settings.record._fields)} FROM {settings.table} WHERE job = ?"
-                records = self.database.execute(query, (number,)).fetchall()
-                stored.append(StoredJob.of(settings, objects.setdefault(settings.data_hash, {}), records))
-                if not stored[-1].objects.keys() >= set(stored[-1].rows["object"].unique()):
-                    raise WarpcertError(f"{self.path} is damaged: it has results for objects that it does not hold")
-            return stored
+            yield
+
+    def _jobs(self, jobs: Sequence[Settings]) -> list[StoredJob[Any]]:
+        objects, stored = dict[str, dict[int, StoredObject]](), []
+        for data_hash, index, *fields, _ in self.database.execute("SELECT * FROM objects"):
+            objects.setdefault(data_hash, {})[index] = StoredObject(*fields)
+        origins = tuple(map(Origin._make, self.database.execute("SELECT command, versions FROM origins")))
+        for number, settings in enumerate(jobs):
+            query = f"SELECT {', '.join(settings.record._fields)} FROM {settings.table} WHERE job = ?"
+            records = self.database.execute(query, (number,)).fetchall()
+            job = StoredJob.of(settings, objects.setdefault(settings.data_hash, {}), records)
+            if not job.objects.keys() >= set(job.rows["object"].unique()):
+                raise WarpcertError(f"{self.path} is damaged: it has results for objects that it does not hold")
+            stored.append(replace(job, origins=origins))
+        return stored
 
     def _go_on_in_a_copy(self) -> None:
         with self._explained():
