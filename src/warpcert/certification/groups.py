@@ -53,11 +53,11 @@ def _certify(chain: Sequence[Smoothing], procedure: Procedure, sampler: Sampler)
 
 
 def predict_clouds(
-    classifier: Classifier, smoothing: Smoothing, procedure: Procedure, clouds: Sequence[Cloud]
+    classifier: Classifier, smoothing: Smoothing, procedure: Procedure, clouds: Sequence[Cloud], seed: int | None = None
 ) -> Iterator[Prediction]:
-    """The noise is fresh: an attacker who knew it could aim at it."""
+    """Without a `seed` the noise is fresh: an attacker who knew it could aim at it."""
     for members in _groups(classifier, smoothing, clouds, _EARLY_DRAWS):
-        group = _Group(classifier, clouds[members], range(len(clouds))[members], secrets.randbits(128))
+        group = _Group(classifier, clouds[members], range(len(clouds))[members], seed or secrets.randbits(128))
         for found, precision in group.run(
             [smoothing], lambda sampler: algorithms.predict(sampler, smoothing, procedure)
         ):

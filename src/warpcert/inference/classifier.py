@@ -152,6 +152,17 @@ class Classifier:
         with self._running():
             return self._logits(clouds.shape[1], seeds, lambda rows: clouds[rows].to(self.device), self.reference, rows)
 
+    def rough_logits(self, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
+        """From the fastest backend, under no audit: enough to steer a search, and evidence of nothing."""
+        points = clouds.shape[1]
+        self.probe_logits(points)
+        backend = self.reference if self.reference.random else self.backends(points)[0]
+        with self._running():
+            logits = self._logits(
+                points, keys, lambda rows: clouds[rows].to(self.device), backend, np.arange(len(keys))
+            )
+        return logits if np.isfinite(logits.max(1)).all() else self.plain_logits(clouds, keys.tolist())
+
     def __call__(self, clouds: Tensor) -> np.ndarray:
         """The class of each cloud in (batch, points, 3), audited as if they were one object's draws."""
         owners, keys = np.zeros(len(clouds), np.int64), np.arange(len(clouds)) << 32
