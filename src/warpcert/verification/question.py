@@ -21,8 +21,8 @@ DEFAULT_TOLERANCE = 0.001
 Range = tuple[float, float]
 
 
-def _unmoved(x: Any, y: Any, z: Any, _: Any) -> tuple[Any, Any, Any]:
-    return x, y, z
+def _unmoved(x: Any, y: Any, z: Any, zero: Any) -> tuple[Any, Any, Any]:
+    return x + zero, y, z
 
 
 #: Stands in where jitter is asked for alone. Its one parameter stays at zero, and is never shown.

@@ -231,7 +231,7 @@ class Verifier:
 
     def _confirm(self, search: _Search, parameters: np.ndarray, moves: Tensor | None = None) -> bool:
         """Keep these as the counterexample, if the original network gives another class there."""
-        cloud = self.question.deformation(search.cloud[None], parameters[None])
+        cloud = self.question.deformation(search.cloud, parameters[None])
         logits = self._real_logits(cloud if moves is None else cloud + moves)[0]
         answer = int(logits.argmax())
         if answer == search.label or (moves is not None and logits[answer] - logits[search.label] < _CLEAR):
@@ -244,7 +244,7 @@ class Verifier:
         tries = self._first_tries()
         leads = self.margins.at(_objects([search]), np.zeros(len(tries), np.int64), tries)
         for parameters in [obstacle, *(own for own in tries[leads.argsort()[:2]] if (own != obstacle).any())]:
-            cloud = self.question.deformation(search.cloud[None], parameters[None])
+            cloud = self.question.deformation(search.cloud, parameters[None])
             [moves] = worst_moves(self.margins.network, cloud, search.label, self.question.jitter)
             if self._confirm(search, parameters, moves):
                 return
