@@ -12,6 +12,7 @@ import pytest
 import warpcert as wc
 from tests import released
 from tests.helpers import ROOT
+from warpcert.cli import main
 from warpcert.data.shapes import everyday_objects
 from warpcert.runs import store
 from warpcert.runs.seals import seal
@@ -55,6 +56,15 @@ def honest(tmp_path_factory):
     return folder / "run.sqlite"
 
 
+@pytest.fixture(scope="module")
+def attacked(honest):
+    out = honest.with_name("attacks.sqlite")
+    with pytest.raises(SystemExit, match="0"):
+        main(f"attack {MODEL} --run {honest} --deformation rotation-x --limit 1 --samples 200 --out {out}".split())
+    wc.progress.enable(False)
+    return out
+
+
 def edit(source, statement, forge=False):
     """A forger makes the digests anew."""
     shutil.copy(source, "run.sqlite")
@@ -91,11 +101,13 @@ def test_an_honest_run_passes_and_is_left_as_it_was(honest, cli):
     assert outcome.code == 0 and "8 certificates" in outcome.out and "give --model" in outcome.out
 
 
-def test_an_edit_to_any_stored_column_is_caught_and_never_shown(honest, cli):
-    edits = list(each_edit(honest))
-    assert len(edits) == 3 + 3 + 3 + 8 + 16 + 11
-    for table, statement in edits:
-        edit(honest, statement)
+def test_an_edit_to_any_stored_column_is_caught_and_never_shown(honest, attacked, cli):
+    edits = [(honest, *own) for own in each_edit(honest)]
+    edits += [(attacked, *own) for own in each_edit(attacked) if own[0] == "attacks"]
+    with closing(sqlite3.connect(honest)) as database:
+        assert len(edits) == sum(map(len, columns(database).values())) > 50
+    for source, table, statement in edits:
+        edit(source, statement)
         outcome = cli("audit run.sqlite")
         assert outcome.code == 4 and f"table {table}" in outcome.out, statement
         with pytest.raises(wc.WarpcertError):
@@ -159,6 +171,23 @@ def test_forged_digests_do_not_hide_what_the_evidence_contradicts(honest, change
 def test_only_the_model_shows_a_forgery_that_is_of_one_piece(honest, pointnet, change, named):
     edit(honest, f"UPDATE {change}", forge=True)
     assert not wc.audit("run.sqlite").mismatches
+    assert any(named in line for line in wc.audit("run.sqlite", pointnet).mismatches)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("size = size / 2", "the stored change has size"),
+        ("attacked_class = prediction", "not another class"),
+        ("certified_radius = 3", "inside is not set"),
+        ("counts = '{}'", "do not confirm"),
+        ("inside = 1", "inside the certified set"),
+        ("parameters = '[0.0]'", "its parameters have size 0"),
+        ("parameters = '[0.0]', part_sizes = '[0]', size = 0, certified_radius = 0", "but the model gives"),
+    ],
+)
+def test_a_forged_attack_is_caught(attacked, pointnet, change, named):
+    edit(attacked, f"UPDATE attacks SET {change}", forge=True)
     assert any(named in line for line in wc.audit("run.sqlite", pointnet).mismatches)
 
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from warpcert.api import audit as audit
     from warpcert.api import run_study as run_study
     from warpcert.api import sweep as sweep
+    from warpcert.attacks import Attack as Attack
+    from warpcert.attacks import attack as attack
     from warpcert.certification.certificate import Certificate as Certificate
     from warpcert.certification.smoothed import SmoothedClassifier as SmoothedClassifier
     from warpcert.checkpoints import load_model as load_model
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 # Each is imported on first use, so that neither `warpcert --help` nor reading a run waits for PyTorch.
 _PUBLIC = {
     "api": ("audit", "run_study", "sweep"),
+    "attacks": ("Attack", "attack"),
     "certification.certificate": ("Certificate",),
     "certification.smoothed": ("SmoothedClassifier",),
     "checkpoints": ("load_model", "save_model"),

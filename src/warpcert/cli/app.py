@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from warpcert import __version__, progress
+from warpcert.cli.attack import attack
 from warpcert.cli.audit import audit
 from warpcert.cli.certify import certify
 from warpcert.cli.data import fetch, inspect
@@ -33,7 +34,7 @@ app = typer.Typer(
     epilog="Exit codes: 0 done, 1 accuracy under --min-accuracy, 2 bad input or a failed write, 3 a crash, "
     "4 a result that its evidence contradicts, 130 interrupted, 141 output closed.",
 )
-for command in (demo, certify, predict, deploy, verify, audit, train, study, report, export, inspect, fetch):
+for command in (demo, certify, predict, deploy, verify, attack, audit, train, study, report, export, inspect, fetch):
     app.command(cls=Panels)(with_groups(command))
 
 

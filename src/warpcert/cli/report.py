@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from warpcert.cli import options
+from warpcert.cli import options, output
 from warpcert.units import numbers
 
 if TYPE_CHECKING:
@@ -33,8 +33,10 @@ def report(
 ) -> None:
     """Write an offline HTML page, and figures and tables for papers."""
     folder = None if page_only else figures or out.parent / f"{out.stem}-figures"
-    _load(runs).save_report(out, folder, numbers(alpha, "ratio") if alpha else ())
+    results = _load(runs)
+    results.save_report(out, folder, numbers(alpha, "ratio") if alpha else ())
     log.info(f"Wrote {out} and {folder}" if folder else f"Wrote {out}")
+    output.require_unbroken(results)
 
 
 def export(
@@ -46,5 +48,7 @@ def export(
     from warpcert.report.export import export
     from warpcert.runs.reading import files_of
 
-    export(_load(runs), out, kind, files_of(runs))
+    results = _load(runs)
+    export(results, out, kind, files_of(runs))
     log.info(f"Wrote {out}")
+    output.require_unbroken(results)

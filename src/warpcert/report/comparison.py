@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warpcert.report.sweep import Sweep
 from warpcert.report.tables import Table
-from warpcert.report.wording import amount, sigma_text, voting_text
+from warpcert.report.wording import amount, voting_text
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import grouped
 from warpcert.runs.settings import CertifySettings
@@ -83,7 +83,7 @@ def _acr_row(sweep: Sweep, others: Sequence[Sweep]) -> list[str]:
         str(1 + sum(other.acr > sweep.acr for other in others)),
         amount(sweep.acr, unit),
         " – ".join(amount(end, unit) for end in sweep.acr_interval),
-        sigma_text(sweep.best_sigma),
+        sweep.sigma_names[sweep.best_level],
         amount(float(sweep.radii[:, sweep.best_level].mean()), unit),
         settings.guarantee,
         f"{len(sweep.objects):,}",

@@ -22,7 +22,7 @@ from warpcert.storage import MARK, Output, write_atomically
 _TABLE = Output("a table that warpcert exported", rb"\Aindex,name,label,prediction,[^\n]*,model_hash,")
 _LINES = Output("JSON Lines that warpcert exported", rb'\A\{"index": \d+, "name": [^\n]*"warpcert_version": ')
 _LEGACY = Output("a result file that warpcert exported", rb"\A[^\n]*,guarantee: \w+\r?\nidx,label,")
-_CLOUD = Output("a cloud that warpcert wrote", rb"\Aply\n[^\n]*\ncomment " + MARK.encode())
+CLOUD = Output("a cloud that warpcert wrote", rb"\Aply\n[^\n]*\ncomment " + MARK.encode())
 #: Left out of CSV: a frame can be longer than a spreadsheet's cell, and the digests mean nothing to a reader.
 _NOT_IN_TABLES = ("frame", "geometry", "model_behaviour")
 
@@ -77,11 +77,17 @@ def save_counterexamples(series: Verification, deformation: Deformation, folder:
             if record["counterexample"]:  # Jitter alone has no parameters.
                 points = deformation(points, record["counterexample"]).numpy()
             points = points + np.array(record.get("counterexample_moves", 0))
-            save_cloud(points, folder / f"{file_name(f'{index}-{stored.name}', set())}.ply", inputs)
+            save_cloud(points.astype(np.float32), cloud_file(folder, index, stored.name), inputs)
+
+
+def cloud_file(folder: Path, index: int, name: str, suffix: str = "") -> Path:
+    return folder / f"{file_name(f'{index}-{name}', set())}{suffix}.ply"
 
 
 def save_cloud(points: np.ndarray, path: Path, inputs: Sequence[Any]) -> None:
-    _CLOUD.check(path, inputs)
+    """In the points' own precision: a scan may lie far from its origin."""
+    CLOUD.check(path, inputs)
+    kind, layout = ("double", "<f8") if points.dtype == np.float64 else ("float", "<f4")
     header = ["ply", "format binary_little_endian 1.0", f"comment {MARK}", f"element vertex {len(points)}"]
-    header += [f"property float {axis}" for axis in "xyz"] + ["end_header\n"]
-    _CLOUD.write(path, "\n".join(header).encode() + points.astype("<f4").tobytes())
+    header += [f"property {kind} {axis}" for axis in "xyz"] + ["end_header\n"]
+    CLOUD.write(path, "\n".join(header).encode() + points[:, :3].astype(layout).tobytes())

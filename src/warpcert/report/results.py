@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from warpcert.report.attacks import attacks_of
 from warpcert.report.comparison import acr_table, comparable, sweeps_of
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
+from warpcert.runs.checks import broken_proofs
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import read_runs
-from warpcert.runs.settings import CertifySettings, Settings, VerifySettings
+from warpcert.runs.settings import AttackSettings, CertifySettings, Settings, VerifySettings
 
 
 class Results:
@@ -23,6 +25,9 @@ class Results:
         self.missing = [*missing, *(job.shortfall for job in self.jobs if job.shortfall)]
         self.sweeps = sweeps_of(started(self.jobs, CertifySettings))
         self.verifications = [Verification([job]) for job in started(self.jobs, VerifySettings)]
+        self.attacks = attacks_of(started(self.jobs, AttackSettings))
+        #: Each proof that an attack contradicts, in words.
+        self.broken = [line for job in self.jobs for line in broken_proofs(job)]
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The objects that `--json` prints."""

@@ -13,7 +13,7 @@ from warpcert.report.figures import Curve, clouds_figure, curves_by_sigma, curve
 from warpcert.report.sweep import Sweep
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
-from warpcert.report.wording import amount, conditions, file_name, sigma_text
+from warpcert.report.wording import amount, conditions, file_name
 from warpcert.runs.reading import grouped
 
 _WEAKEST = 4
@@ -57,7 +57,7 @@ def _envelopes_figure(
     """Each sweep's envelope with its best single σ dotted, and exact curves of the unsmoothed networks."""
     curves = []
     for position, (sweep, label) in enumerate(zip(sweeps, labels)):
-        single = f" (dotted: σ = {sigma_text(sweep.best_sigma)})" if len(sweep.sigmas) > 1 else ""
+        single = f" (dotted: σ = {sweep.sigma_names[sweep.best_level]})" if len(sweep.sigmas) > 1 else ""
         curves.append(Curve(label + single, sweep.radii, look_of(position)))
         dotted = look_of(position) | {"linestyle": ":", "linewidth": 1}
         curves.append(Curve("", sweep.radii[:, [sweep.best_level]], dotted))
@@ -144,7 +144,7 @@ def _details(sweep: Sweep, folded: bool) -> Section:
 def _edits_figure(sweep: Sweep, edit: str) -> Figure:
     # A scan that is certified with none to spare still counts at zero.
     counts = np.where(sweep.radii > 0, sweep.most_edits[edit] + 1e-9, 0)
-    curves = curves_by_sigma(counts, list(map(sigma_text, sweep.sigmas)), int(counts.mean(0).argmax()))
+    curves = curves_by_sigma(counts, sweep.sigma_names, int(counts.mean(0).argmax()))
     axes = f"points {edit}, with no deformation", 1.0, sweep.axes()[2]
     return curves_figure(sweep.title, conditions(sweep.settings), axes, curves)
 
@@ -156,7 +156,7 @@ def _per_class(sweep: Sweep) -> Table:
         [sweep.class_name(label), str(len(own)), f"{(own > 0).mean():.0%}", amount(own.mean(), sweep.settings.unit)]
         for label, own in sorted(by_class.items(), key=lambda item: item[1].mean())
     ]
-    title = f"By class at σ = {sigma_text(sweep.best_sigma)}, weakest first"
+    title = f"By class at σ = {sweep.sigma_names[sweep.best_level]}, weakest first"
     return Table(title, ["class", "objects", "certified", "mean radius"], rows)
 
 
@@ -170,7 +170,7 @@ def weakest_figure(sweep: Sweep) -> Figure:
         if deformation:
             moved = deformation(stored.points, radii[position] * _direction(deformation, stored.points))
             deformed.append((f"certified to {amount(radii[position], settings.unit, proved=True)}", moved.numpy()))
-    title = f"Smallest radii for {settings.deformation}, {sweep.label}, σ = {sigma_text(sweep.best_sigma)}"
+    title = f"Smallest radii for {settings.deformation}, {sweep.label}, σ = {sweep.sigma_names[sweep.best_level]}"
     return clouds_figure(title, conditions(settings), [clean, deformed] if deformed else [clean])
 
 

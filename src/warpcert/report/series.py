@@ -36,15 +36,21 @@ class Series(ABC, Generic[SomeSettings]):
         """`records`, with a column for each field."""
         return pd.DataFrame(self.records())
 
-    def class_name(self, number: int) -> str:
+    def class_name(self, number: int | None) -> str:
+        if number is None:
+            return "abstains"
         return self.settings.classes[number] if self.settings.classes else str(number)
+
+    @property
+    def subject(self) -> str:
+        return self.settings.deformation
 
     @property
     def title(self) -> str:
         settings, labels = self.settings, self.settings.labels
         size = f" at {settings.points} points" if settings.points else ""
         count = "1 object" if len(self.objects) == 1 else f"{len(self.objects):,} objects"
-        return f"{settings.deformation}: {labels.model} on {labels.dataset}, {count}{size}"
+        return f"{self.subject}: {labels.model} on {labels.dataset}, {count}{size}"
 
     def _column(self, name: str) -> np.ndarray:
         """(objects, levels), with the jobs' levels side by side."""

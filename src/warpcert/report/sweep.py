@@ -43,6 +43,10 @@ class Sweep(Series[CertifySettings]):
         return [sigma for job in self.jobs for sigma in job.settings.sigmas]
 
     @cached_property
+    def sigma_names(self) -> list[str]:
+        return [sigma_text(sigma, self.settings) for sigma in self.sigmas]
+
+    @cached_property
     def radii(self) -> np.ndarray:
         """Zero for errors and abstentions."""
         return self._column("radius") * self._right(self._column("candidate"))
@@ -158,7 +162,7 @@ class Sweep(Series[CertifySettings]):
         for name, counts in self.most_edits.items():
             medians = [np.median(own[right]) if right.any() else 0 for own, right in zip(counts.T, self.radii.T > 0)]
             columns[name] = [*(f"{int(median):,}" for median in medians), ""]
-        names = list(map(sigma_text, self.sigmas))
+        names = list(self.sigma_names)
         if len(names) > 1:
             names[self.best_level] += " (best)"
             names.append("envelope")  # Only curves have a cell for it.
@@ -224,13 +228,13 @@ class Sweep(Series[CertifySettings]):
             cells[f"{part.name} alone"] = amount(radius, part.unit, proved=True)
         if settings.whole_scan:
             cells |= {name: f"{record[f'most_{name}']:,}" for name in MostEdits._fields}
-        return cells | {"σ": sigma_text(numbers(record["sigma"]))}
+        return cells | {"σ": sigma_text(numbers(record["sigma"]), settings)}
 
     def plot(self) -> "Figure":
         """Each σ's curve, dashed, under their envelope."""
         from warpcert.report import figures  # Matplotlib is slow to import.
 
-        curves = figures.curves_by_sigma(self.radii, list(map(sigma_text, self.sigmas)), self.best_level)
+        curves = figures.curves_by_sigma(self.radii, list(self.sigma_names), self.best_level)
         return figures.curves_figure(self.title, conditions(self.settings), self.axes(), curves)
 
     def axes(self) -> tuple[str, float, str]:

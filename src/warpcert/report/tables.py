@@ -1,29 +1,15 @@
 """A table, for the terminal, Markdown and LaTeX. Names from users' files are escaped for each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "\n": " ",
-    "\r": " ",
-    "σ": r"$\sigma$",
-    "α": r"$\alpha$",
-    "°": r"$^\circ$",
-    "ℓ": r"$\ell$",
-    "±": r"$\pm$",
-    "–": "--",
-}
+from rich.cells import cell_len
+
+from warpcert.progress import printable
+from warpcert.report.latex import latex_table
+
+_WIDEST_CELL = 44
 
 
 class Table(NamedTuple):
@@ -31,33 +17,59 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+    #: The (row, column) of each cell that is the best in its column.
+    bold: Collection[tuple[int, int]] = ()
+    #: How many of the first columns say what a row is. They are repeated where a wide table is cut.
+    keys: int = 1
+
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> "Table":
+        """From rows of cells by heading. A row may lack some."""
+        header = list(dict.fromkeys(name for row in rows for name in row))
+        return cls(title, header, [[row.get(name, "") for name in header] for row in rows], note)
+
+    def _marked(self, rows: Sequence[Sequence[str]], bold: str) -> list[list[str]]:
+        return [
+            [bold.format(cell) if (row, column) in self.bold else cell for column, cell in enumerate(cells)]
+            for row, cells in enumerate(rows)
+        ]
 
     def __str__(self) -> str:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines)]
-        body = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in lines]
-        return "\n".join([self.title, "", *body, "", self.note]).rstrip()
+        rows = self._marked([[shortened(cell, _WIDEST_CELL) for cell in row] for row in self.rows], "*{}")
+        lines = [list(map(one_line, self.header)), *rows]
+        widths = [max(map(cell_len, column)) for column in zip(*lines)]
+        body = []
+        for first, *others in lines:
+            cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(others, widths[1:])]
+            body.append("  ".join([first + " " * (widths[0] - cell_len(first)), *cells]).rstrip())
+        note = f"{'* marks the best. ' if self.bold else ''}{one_line(self.note)}"
+        return "\n".join([one_line(self.title), "", *body, "", note]).rstrip()
 
     def markdown(self) -> str:
         def escaped(text: str) -> str:
-            return re.sub(r"[\\`*_\[\]<>|&]", r"\\\g<0>", " ".join(text.split()))
+            return re.sub(r"[\\`*_\[\]<>|&]", r"\\\g<0>", one_line(text))
 
         lines = [
-            map(escaped, self.header),
+            list(map(escaped, self.header)),
             [":--"] + ["--:"] * (len(self.header) - 1),
-            *(map(escaped, row) for row in self.rows),
+            *self._marked([list(map(escaped, row)) for row in self.rows], "**{}**"),
         ]
         return "\n".join(
             [escaped(self.title), "", *(f"| {' | '.join(line)} |" for line in lines), "", escaped(self.note), ""]
         )
 
-    def latex(self) -> str:
-        def escaped(text: str) -> str:
-            return "".join(_LATEX.get(character, character) for character in text)
+    def latex(self, label: str = "tab:acr") -> str:
+        """It needs no package, and fits a two-column page."""
+        rows = [[shortened(cell, _WIDEST_CELL) for cell in row] for row in self.rows]
+        header = [shortened(cell, _WIDEST_CELL) for cell in self.header]
+        return latex_table(one_line(f"{self.title}. {self.note}"), label, header, rows, self.bold, self.keys)
 
-        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [self.header, *self.rows])
-        caption, columns = escaped(f"{self.title}. {self.note}"), "l" + "r" * (len(self.header) - 1)
-        opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
-        return "\n".join(
-            [*opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}", ""]
-        )
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def shortened(text: str, most: int) -> str:
+    """Both ends stay, since a path's last part is what tells it from others."""
+    text = one_line(text)
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 + 1 - most :]}"

@@ -4,11 +4,17 @@ import math
 import re
 from collections.abc import Sequence
 
-from warpcert.runs.settings import CertifySettings, Part, Settings
-from warpcert.smoothing.regions import Free
+from warpcert.runs.settings import AttackSettings, CertifySettings, NoiseSettings, Part, Settings
+from warpcert.smoothing.regions import Cap, Free
 from warpcert.units import Unit
 
-_NORMS = {"abs": "", "l1": " (ℓ1 norm)", "l2": " (ℓ2 norm)", "angle": " (about any axis)", "each": " (for each point)"}
+_NORMS = {
+    "abs": "",
+    "l1": " (ℓ1 norm)",
+    "l2": " (ℓ2 norm)",
+    "angle": " (about any axis)",
+    "each": " (for each point)",
+}
 
 
 def scale_of(unit: Unit) -> float:
@@ -25,8 +31,14 @@ def amount(value: float, unit: Unit, proved: bool = False) -> str:
     return f"{float(f'{shown:.3g}'):g}{'°' if unit == 'rad' else ''}"
 
 
-def sigma_text(sigma: Sequence[float]) -> str:
-    return "+".join(f"{part:.3g}" for part in sigma)
+def sigma_text(sigma: Sequence[float], settings: NoiseSettings) -> str:
+    """The numbers are those that `--sigma` takes, so an angle's stays in radians."""
+    regions = [noise.region for noise in settings.noises] or [""] * len(sigma)
+    units = {"rad": " rad", "length": f" {settings.length_unit}", "ratio": ""}
+    return " + ".join(
+        f"{value:.3g}{' (quaternion)' if region == Cap.name else units[part.unit]}"
+        for value, part, region in zip(sigma, settings.parts, regions)
+    )
 
 
 def unit_text(part: Part, settings: Settings) -> str:
@@ -35,14 +47,14 @@ def unit_text(part: Part, settings: Settings) -> str:
     return "".join(f" {word}" for word in words if word)
 
 
-def axis_label(settings: CertifySettings) -> str:
+def axis_label(settings: NoiseSettings) -> str:
     unit = " degrees" if settings.unit == "rad" else ""
     if len(settings.parts) == 1:
         unit += unit_text(settings.parts[0], settings)
     return f"{settings.deformation} radius{',' if unit else ''}{unit}{_NORMS[settings.norm]}"
 
 
-def edits_text(settings: CertifySettings) -> str:
+def edits_text(settings: NoiseSettings) -> str:
     edits = settings.procedure.edits
     return f" with {edits.added:,} added and {edits.deleted:,} deleted" if any(edits) else ""
 
@@ -123,6 +135,26 @@ def guarantee_sentence(settings: CertifySettings) -> str:
         f"Parameter guarantee: the class holds when the noise's own parameters are shifted by any {_covered(settings)}"
         f", which does not prove that it holds for a deformed input; {risk}."
     )
+
+
+def attack_conditions(settings: AttackSettings) -> str:
+    if not settings.sigmas:
+        return f"the plain network{edits_text(settings)}"
+    whole = "whole scans, " if settings.whole_scan else ""
+    return f"{whole}{settings.guarantee} guarantee{edits_text(settings)}, finds confirmed at α = {settings.procedure.alpha:.3g}"
+
+
+def attack_sentence(settings: AttackSettings) -> str:
+    if settings.edit:
+        size = f"the number of points {settings.edit}"
+    else:
+        unit = unit_text(settings.parts[0], settings) if len(settings.parts) == 1 else ""
+        size = f"that of the {settings.deformation}{f' in{unit}' if settings.unit == 'length' else unit}"
+        size += _NORMS[settings.norm] + edits_text(settings)
+    proof = "The network itself gives the other class at each find."
+    if settings.sigmas:
+        proof = f"Fresh votes confirmed each find; it is wrong with probability at most {settings.procedure.alpha:.3g}."
+    return f"A size is {size}. {proof} A smaller change may exist, and finding none proves nothing."
 
 
 def file_name(text: str, taken: set[str]) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 
 from warpcert.errors import first_line
 from warpcert.runs.jobs import StoredJob
-from warpcert.runs.records import CertificateRecord, VerdictRecord
+from warpcert.runs.records import AttackRecord, CertificateRecord, VerdictRecord
 from warpcert.runs.scoring import Scorer
-from warpcert.runs.settings import CertifySettings, Settings, VerifySettings
-from warpcert.smoothing.confidence import rival_votes
+from warpcert.runs.settings import AttackSettings, CertifySettings, Settings, VerifySettings
+from warpcert.smoothing.confidence import class_wins, rival_votes
 
 #: Versions of SciPy differ by less than this share.
 _ROUNDING = 1e-8
@@ -107,7 +107,38 @@ def _verdict(settings: VerifySettings, record: VerdictRecord) -> Iterator[str]:
         yield "counterexample_moves go farther than the jitter"
 
 
+def _attack(settings: AttackSettings, record: AttackRecord) -> Iterator[str]:
+    if (record.size is None) != (record.attacked_class is None) or (record.inside and record.size is None):
+        yield "size, attacked_class and inside disagree on whether anything was found"
+    if record.size is None or record.attacked_class is None:
+        return
+    edit, votes, test = json.loads(record.edit), tally(record.counts), json.loads(record.test)
+    size = max(edit["added"], edit["deleted"]) if settings.edit else math.hypot(*json.loads(record.part_sizes))
+    if not math.isclose(record.size, size, rel_tol=_ROUNDING):
+        yield f"size is {record.size:.10g}, but the stored change has size {size:.10g}"
+    if record.prediction in (None, record.attacked_class):
+        yield "attacked_class is not another class"
+    if record.size < (record.certified_radius or 0) * (1 - _ROUNDING) and not record.inside:
+        yield "size is under certified_radius, and inside is not set"
+    if settings.sigmas:
+        alpha = min(test["alpha"], settings.procedure.alpha)
+        if not class_wins(votes.get(record.attacked_class, 0), rival_votes(votes, record.attacked_class), alpha):
+            yield f"the stored votes do not confirm attacked_class {record.attacked_class}"
+
+
+def broken_proofs(job: StoredJob[Any]) -> Iterator[str]:
+    """Finds inside a proved set. The parameter guarantee says nothing of a deformed input, so none breaks that."""
+    if isinstance(job.settings, AttackSettings) and job.settings.guarantee == "input" and job.rows["inside"].any():
+        for record in job.results():
+            if record.inside:
+                yield (
+                    f"{job.name_of(record)}: a change of size {record.size:.4g} inside the certified set gives class "
+                    f"{record.attacked_class}, not {record.prediction}"
+                )
+
+
 _CHECKS: dict[type[Settings], Callable[[StoredJob[Any]], Check]] = {
     CertifySettings: _certificates,
     VerifySettings: lambda job: partial(_verdict, job.settings),
+    AttackSettings: lambda job: partial(_attack, job.settings),
 }

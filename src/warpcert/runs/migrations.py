@@ -8,7 +8,7 @@ from typing import Any
 
 from warpcert.deformations import known_deformation
 from warpcert.runs.seals import add_seals, sealed
-from warpcert.runs.settings import Part
+from warpcert.runs.settings import AttackSettings, Part
 
 #: Format 1 had one writer.
 _FIRST_RELEASE = "0.1.0"
@@ -36,6 +36,7 @@ def _from_1(database: sqlite3.Connection) -> None:
     database.execute("ALTER TABLE objects ADD COLUMN scan BLOB")
     for table in ("run", "jobs", "objects", "certificates", "verdicts"):
         add_seals(database, table)
+    database.execute(AttackSettings.table_definition())
     database.execute("CREATE TABLE origins (command TEXT, versions TEXT, seal TEXT PRIMARY KEY)")
     database.execute("INSERT INTO origins VALUES (?, ?, ?)", sealed("", FIRST_VERSIONS))
 

@@ -13,7 +13,7 @@ from warpcert.errors import WarpcertError
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.legacy import read_legacy
 from warpcert.runs.settings import Behaviour, Settings, geometries_agree, models_agree
-from warpcert.runs.shards import shard_files
+from warpcert.runs.shards import attack_files, shard_files
 from warpcert.runs.store import Store, is_run
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def _files(run: Path) -> list[Path]:
         files = [run, *shard_files(run)] if run.is_file() else shard_files(run)
     if not files:
         raise WarpcertError(f"{run}: no such run, and no shards of it")
-    return files
+    return files if run.is_dir() else files + attack_files(run)
 
 
 def stored_faults(runs: Iterable[str | Path]) -> Iterator[str]:

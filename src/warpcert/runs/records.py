@@ -10,6 +10,7 @@ from warpcert import __version__
 from warpcert.smoothing.confidence import rival_votes
 
 if TYPE_CHECKING:
+    from warpcert.attacks import Attack
     from warpcert.certification.certificate import Certificate
     from warpcert.data.cloud import Cloud
     from warpcert.verification.question import Verdict
@@ -84,7 +85,44 @@ class VerdictRecord(NamedTuple):
         )
 
 
-Record = CertificateRecord | VerdictRecord
+class AttackRecord(NamedTuple):
+    object: int
+    #: Before the attack; None if the vote was too close to call.
+    prediction: int | None
+    #: None, like the class, if nothing was found.
+    size: float | None
+    attacked_class: int | None
+    #: JSON, each: the deformation's parameters and its parts' sizes; the `Edit`; the confirming votes and their `Test`.
+    parameters: str
+    part_sizes: str
+    edit: str
+    counts: str
+    test: str
+    evaluations: int
+    #: What was proved of the object, in the norm of `size`; and whether the find is inside the proved set.
+    certified_radius: float | None
+    inside: int
+    writer: str = __version__
+
+    @classmethod
+    def of(cls, attack: "Attack", index: int, certified_radius: float | None, inside: bool) -> "AttackRecord":
+        return cls(
+            object=index,
+            prediction=attack.clean_prediction,
+            size=None if attack.prediction is None else float(attack.size),
+            attacked_class=attack.prediction,
+            parameters=json.dumps(attack.parameters),
+            part_sizes=json.dumps(attack.part_sizes),
+            edit=json.dumps(attack.edit._asdict()),
+            counts=json.dumps(attack.votes, sort_keys=True),
+            test=json.dumps(attack.test and attack.test._asdict()),
+            evaluations=attack.evaluations,
+            certified_radius=certified_radius,
+            inside=int(inside),
+        )
+
+
+Record = CertificateRecord | VerdictRecord | AttackRecord
 
 
 class StoredObject(NamedTuple):

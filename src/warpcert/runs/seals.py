@@ -13,6 +13,7 @@ _TABLES = {
     "objects": ("object",),
     "certificates": ("job", "object", "level"),
     "verdicts": ("job", "object"),
+    "attacks": ("job", "object"),
 }
 
 

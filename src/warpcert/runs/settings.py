@@ -1,5 +1,6 @@
 """All that a job's results depend on, and apart from that, what they are called."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields
@@ -11,7 +12,7 @@ import numpy as np
 from warpcert.certification.procedure import Procedure
 from warpcert.data.frame import Frame
 from warpcert.deformations import Deformation
-from warpcert.runs.records import CertificateRecord, StoredObject, VerdictRecord
+from warpcert.runs.records import AttackRecord, CertificateRecord, StoredObject, VerdictRecord
 from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.edits import MostEdits, most_edits, with_edits
 from warpcert.smoothing.regions import Extent, Region, region_of
@@ -114,6 +115,12 @@ class Settings(ABC):
         """Its results came with what an audit needs."""
         return True
 
+    @classmethod
+    def table_definition(cls) -> str:
+        columns = [f"{name} {_COLUMN_TYPES.get(own, 'INTEGER')}" for name, own in cls.record.__annotations__.items()]
+        columns += ["seal TEXT", f"PRIMARY KEY (job, {', '.join(cls.key)})"]
+        return f"CREATE TABLE {cls.table} (job INTEGER, {', '.join(columns)}) WITHOUT ROWID"
+
     def to_json(self) -> str:
         return json.dumps({"kind": self.kind, **asdict(self)})
 
@@ -129,6 +136,11 @@ class Settings(ABC):
             found.add("the deformation's geometry")
         return sorted(found)
 
+    @property
+    def digest(self) -> str:
+        """The same on every machine, and under any labels."""
+        return hashlib.sha256(repr(sorted(self._flat().items())).encode()).hexdigest()[:16]
+
     def _flat(self) -> dict[str, Any]:
         values = {own.name: getattr(self, own.name) for own in fields(self) if own.name not in _NOT_COMPARED}
         procedure = values.pop("procedure", None)
@@ -143,16 +155,14 @@ class Settings(ABC):
         """One result, as fields of its JSON record."""
 
 
+_COLUMN_TYPES: dict[Any, str] = {float: "REAL", float | None: "REAL", str: "TEXT"}
 _NOT_COMPARED = ("labels", "model_behaviour", "geometry", "length_unit", "parts")
 _WORDS = {"model_hash": "the model's weights or code", "data_hash": "data"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CertifySettings(Settings):
-    kind = "certify"
-    table = "certificates"
-    record = CertificateRecord
-    key = ("object", "level")
+class NoiseSettings(Settings):
+    """Of results about a smoothed classifier."""
 
     smoothing: str
     protocol: str
@@ -162,11 +172,20 @@ class CertifySettings(Settings):
     noises: tuple[PartNoise, ...]
     sigmas: tuple[tuple[float, ...], ...]
     procedure: Procedure
-    #: α was divided among this many σ, so that whoever holds an object may take its best one.
-    alpha_split: int = 1
     whole_scan: WholeScan | None = None
     #: A deformed object must be read with the centre and scale that were certified.
     framed: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertifySettings(NoiseSettings):
+    kind = "certify"
+    table = "certificates"
+    record = CertificateRecord
+    key = ("object", "level")
+
+    #: α was divided among this many σ, so that whoever holds an object may take its best one.
+    alpha_split: int = 1
 
     @property
     def levels(self) -> int:
@@ -274,7 +293,65 @@ class VerifySettings(Settings):
         }
 
 
-KINDS: dict[str, type[Settings]] = {kind.kind: kind for kind in (CertifySettings, VerifySettings)}
+@dataclass(frozen=True, kw_only=True)
+class AttackSettings(NoiseSettings):
+    """It has one σ, or none for the plain network."""
+
+    kind = "attack"
+    table = "attacks"
+    record = AttackRecord
+
+    #: Set where the size is a number of points that are `added`, `deleted` or `moved`.
+    edit: str | None = None
+    max_size: float | None = None
+    #: The `digest` of the job whose results were attacked, and how many results were attacked together.
+    against: str | None = None
+    among: int = 1
+
+    @property
+    def change(self) -> str:
+        return f"points {self.edit}" if self.edit else self.deformation
+
+    @property
+    def title(self) -> str:
+        sigma = "".join(f" at σ = {'+'.join(f'{part:.3g}' for part in sigma)}" for sigma in self.sigmas)
+        return f"attack by {self.change}{sigma}, {self.labels.model} on {self.labels.dataset}"
+
+    def described(self) -> dict[str, Any]:
+        smoothed = {
+            name: getattr(self, name) if self.sigmas else None for name in ("smoothing", "protocol", "guarantee")
+        }
+        return {
+            "norm": self.norm,
+            "edit": self.edit,
+            "sigma": one_or_list(self.sigmas[0]) if self.sigmas else None,
+            **smoothed,
+            "alpha": self.procedure.alpha if self.sigmas else None,
+            "seed": self.procedure.seed,
+            "max_size": self.max_size,
+            "whole_scan": self.whole_scan is not None,
+        }
+
+    def describe(self, record: AttackRecord, stored: StoredObject, frame: dict[str, Any] | None) -> dict[str, Any]:
+        edit, sizes = json.loads(record.edit), zip(self.parts, json.loads(record.part_sizes))
+        return {
+            "prediction": record.prediction,
+            "size": record.size,
+            "attacked_class": record.attacked_class,
+            "parameters": json.loads(record.parameters),
+            "part_sizes": {part.name: size for part, size in sizes} or None,
+            "added": edit["added"],
+            "added_at": edit["at"] or None,
+            "deleted": edit["deleted"],
+            "deleted_near": edit["near"] or None,
+            "votes": json.loads(record.counts) or None,
+            "evaluations": record.evaluations,
+            "certified_radius": record.certified_radius,
+            "inside_certified_set": bool(record.inside),
+        }
+
+
+KINDS: dict[str, type[Settings]] = {kind.kind: kind for kind in (CertifySettings, VerifySettings, AttackSettings)}
 
 
 def settings_from_json(text: str) -> Settings:

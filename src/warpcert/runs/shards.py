@@ -1,4 +1,4 @@
-"""A run in parts, each in a file of its own."""
+"""A run in parts, each in a file of its own, and the attacks on it, in files beside it."""
 
 import glob
 import re
@@ -24,6 +24,20 @@ class Shard(NamedTuple):
         return run if self.total == 1 else run.with_name(f"{run.stem}.shard-{self.number}-of-{self.total}{run.suffix}")
 
 
+def attack_file(run: Path, model_hash: str) -> Path:
+    """The run itself stays as it was published."""
+    name = f"attacks-{model_hash[:8]}"
+    return run / f"{name}.sqlite" if run.is_dir() else run.with_name(f"{run.stem}.{name}{run.suffix}")
+
+
 def shard_files(run: Path) -> list[Path]:
-    found = run.parent.glob(f"{glob.escape(run.stem)}.shard-*-of-*{glob.escape(run.suffix)}")
+    return _beside(run, "shard-*-of-*")
+
+
+def attack_files(run: Path) -> list[Path]:
+    return _beside(run, f"attacks-{'[0-9a-f]' * 8}*")
+
+
+def _beside(run: Path, pattern: str) -> list[Path]:
+    found = run.parent.glob(f"{glob.escape(run.stem)}.{pattern}{glob.escape(run.suffix)}")
     return sorted(path for path in found if not path.name.endswith("-journal"))

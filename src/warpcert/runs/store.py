@@ -19,7 +19,6 @@ from warpcert.runs.settings import KINDS, Settings, settings_from_json
 from warpcert.runs.shards import Shard
 
 _APPLICATION_ID = int.from_bytes(b"warp")
-_COLUMN_TYPES = {float: "REAL", str: "TEXT"}
 
 
 def is_run(path: Path) -> bool:
@@ -33,10 +32,7 @@ def _schema() -> Iterator[str]:
     yield "CREATE TABLE jobs (id INTEGER PRIMARY KEY, settings TEXT, seal TEXT)"
     yield """CREATE TABLE objects (data_hash TEXT, object INTEGER, name TEXT, label INTEGER, frame TEXT, points BLOB,
              scan BLOB, seal TEXT, PRIMARY KEY (data_hash, object))"""
-    for kind in KINDS.values():
-        columns = [f"{name} {_COLUMN_TYPES.get(own, 'INTEGER')}" for name, own in kind.record.__annotations__.items()]
-        columns += ["seal TEXT", f"PRIMARY KEY (job, {', '.join(kind.key)})"]
-        yield f"CREATE TABLE {kind.table} (job INTEGER, {', '.join(columns)}) WITHOUT ROWID"
+    yield from (kind.table_definition() for kind in KINDS.values())
     yield f"PRAGMA application_id = {_APPLICATION_ID}"
     yield f"PRAGMA user_version = {FORMAT_VERSION}"
 

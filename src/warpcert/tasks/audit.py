@@ -1,6 +1,7 @@
 """Check a stored run: its arithmetic, its objects and its settings, and with the model, a sample of the work itself."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,18 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from warpcert.attacks.targets import Test
 from warpcert.data.dataset import Dataset
 from warpcert.deformations import Deformation
 from warpcert.errors import WarpcertError, whole_number
 from warpcert.inference import Classifier
 from warpcert.progress import Progress
-from warpcert.runs.checks import tally
+from warpcert.runs.checks import broken_proofs, tally
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.migrations import FIRST_VERSIONS
 from warpcert.runs.reading import read_runs, stored_faults
 from warpcert.runs.records import VerdictRecord
-from warpcert.runs.settings import CertifySettings, Settings, VerifySettings
-from warpcert.tasks.restoring import Given, certify_task, jobs_about, settings_of, stored_data, verify_task
+from warpcert.runs.settings import AttackSettings, CertifySettings, Settings, VerifySettings
+from warpcert.tasks.attack import change_of
+from warpcert.tasks.restoring import Given, attacker_of, certify_task, jobs_about, settings_of, stored_data, verify_task
 from warpcert.tasks.verify import Verify
 
 DEFAULT_SAMPLE = 8
@@ -61,6 +64,7 @@ def audit_run(run: Path, classifier: Classifier | None, given: Given, sample: in
         findings.unchecked.append("that the network cast these votes, or has these verdicts: give --model")
     elif not findings.mismatches:
         _repeat(jobs, classifier, given, sample, seed, findings)
+    findings.mismatches += [line for job in jobs for line in broken_proofs(job)]
     return findings
 
 
@@ -108,9 +112,11 @@ def _repeat(
     findings.unchecked += [
         f"a repeat of {job.settings.title}: it is for another model" for job in jobs if job not in own
     ]
+    sources: dict[str | None, Settings] = {job.settings.digest: job.settings for job in jobs}
     with Progress("Repeating", len(own)) as progress:
         for job in own:
-            deformation, data = given.required_deformation(job.settings), given.objects_of(job, classifier.card)
+            source = sources.get(job.settings.against) if isinstance(job.settings, AttackSettings) else None
+            deformation, data = given.required_deformation(job.settings), given.objects_of(job, classifier.card, source)
             some = data.subset(np.sort(generator.permutation(len(data))[:sample]).tolist())
             part = replace(job, rows=job.rows[job.rows["object"].isin(some.indices)])
             for record, fault in _REPEATS[type(job.settings)](part, deformation, classifier, some):
@@ -167,8 +173,29 @@ def _holds(task: Verify, classifier: Classifier, one: Dataset, record: VerdictRe
     return direct.status == "proved" or (direct.status == "unknown" and is_close)
 
 
+def _attacks(
+    job: StoredJob[AttackSettings], deformation: Deformation, classifier: Classifier, data: Dataset
+) -> Iterator[tuple[Any, str]]:
+    """A find stands by itself, so it is tried again, and the search is not."""
+    attacker, clouds = attacker_of(job.settings, deformation), dict(zip(data.indices, data.clouds))
+    for record in (record for record in job.results() if record.size is not None):
+        subject, (edit, parameters) = attacker.subject(clouds[record.object]), change_of(record)
+        size = attacker.described(subject, record.prediction, edit, parameters).size
+        if not math.isclose(size, record.size, rel_tol=1e-6, abs_tol=1e-12):
+            yield record, f"size is {record.size:.10g}, but its parameters have size {size:.10g}"
+        test = Test(**json.loads(record.test) or {})
+        again = attacker.target(classifier, record.object).decide(subject.changed(edit, deformation, parameters), test)
+        if again.prediction != record.attacked_class:
+            yield record, f"attacked_class is {record.attacked_class}, but the model gives {again.prediction}"
+
+
 _READ: dict[type[Settings], str] = {
     CertifySettings: "each bound and radius recomputed from its votes",
     VerifySettings: "each status against its bound, range and counterexample",
+    AttackSettings: "each find against its size and its confirming votes",
 }
-_REPEATS: dict[type[Settings], Repeat] = {CertifySettings: _certificates, VerifySettings: _verdicts}
+_REPEATS: dict[type[Settings], Repeat] = {
+    CertifySettings: _certificates,
+    VerifySettings: _verdicts,
+    AttackSettings: _attacks,
+}

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from warpcert.attacks.attacker import NO_DEFORMATION, Attacker
 from warpcert.data.cloud import Cloud
 from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
@@ -16,7 +18,16 @@ from warpcert.inference import Classifier
 from warpcert.models import Card
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.records import StoredObject
-from warpcert.runs.settings import CertifySettings, Part, Settings, VerifySettings, geometries_agree, models_agree
+from warpcert.runs.settings import (
+    AttackSettings,
+    CertifySettings,
+    NoiseSettings,
+    Part,
+    Settings,
+    VerifySettings,
+    geometries_agree,
+    models_agree,
+)
 from warpcert.smoothing.smoothing import Smoothing
 from warpcert.specs import DataSpec
 from warpcert.tasks.certify import Certify
@@ -39,7 +50,7 @@ class Given:
     def deformation_of(self, settings: Settings) -> Deformation | None:
         if isinstance(settings, VerifySettings) and not settings.ranges:
             return STILL
-        own = {part.name: part for part in self.deformation.components} if self.deformation else {}
+        own = {part.name: part for part in (NO_DEFORMATION, *(self.deformation.components if self.deformation else ()))}
         parts = [known for part in settings.parts if (known := known_deformation(part.name) or own.get(part.name))]
         if len(parts) < len(settings.parts):
             return None
@@ -53,21 +64,22 @@ class Given:
             raise WarpcertError(f"{deformation.name} has changed since the run was made")
         return deformation
 
-    def objects_of(self, job: StoredJob[Any], card: Card) -> Dataset:
-        """Those that the job has results for."""
-        settings = job.settings
-        data = stored_data(job)
+    def objects_of(self, job: StoredJob[Any], card: Card, source: Settings | None = None) -> Dataset:
+        """Those that the job has results for. If it took them from another job, that is their `source`."""
+        data, settings = stored_data(job), source or job.settings
         if data is None:
+            assert isinstance(settings, NoiseSettings)
             if self.data is None:
                 raise WarpcertError(
                     f"the scans of {settings.labels.dataset} are too large for a run to keep; give them as INPUT, "
                     "with the data options that they were certified with"
                 )
-            data = replace(self.data, seed=settings.procedure.seed).load_for(card, settings.whole_scan)
+            reading = replace(self.data, limit=settings.objects, seed=settings.procedure.seed)
+            data = reading.load_for(card, settings.whole_scan)
             if data.fingerprint != settings.data_hash:
                 raise WarpcertError(f"these are not the scans of {settings.title}, or were read with other options")
         done = set(job.rows["object"].tolist())
-        return data.subset(position for position, index in enumerate(data.indices) if index in done)
+        return data.subset(place for place in np.argsort(data.indices).tolist() if data.indices[place] in done)
 
 
 def stored_data(job: StoredJob[Any]) -> Dataset | None:
@@ -102,9 +114,17 @@ def jobs_about(classifier: Classifier, jobs: list[StoredJob[Any]]) -> list[Store
     return own
 
 
+def _smoothings(settings: NoiseSettings, deformation: Deformation) -> tuple[Smoothing, ...]:
+    return tuple(Smoothing(deformation, sigma, settings.protocol, settings.whole_scan) for sigma in settings.sigmas)
+
+
 def certify_task(settings: CertifySettings, deformation: Deformation) -> Certify:
-    levels = tuple(Smoothing(deformation, sigma, settings.protocol, settings.whole_scan) for sigma in settings.sigmas)
-    return Certify(levels, settings.procedure, settings.precision, settings.alpha_split)
+    return Certify(_smoothings(settings, deformation), settings.procedure, settings.precision, settings.alpha_split)
+
+
+def attacker_of(settings: AttackSettings, deformation: Deformation) -> Attacker:
+    smoothing = next(iter(_smoothings(settings, deformation)), None)
+    return Attacker(deformation, smoothing, settings.procedure, settings.edit, settings.max_size)
 
 
 def verify_task(settings: VerifySettings, deformation: Deformation) -> Verify:

@@ -1,0 +1,106 @@
+"""A table in plain LaTeX that fits a two-column page. TeX is not at hand, so widths are estimated from above."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+
+#: In points: the narrowest column and page among the usual two-column styles, and the space around a cell.
+_COLUMN, _PAGE, _PADDING = 225.0, 465.0, 6.0
+_WIDEST_HEADING = 12
+_ESCAPES = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "σ": r"$\sigma$",
+    "α": r"$\alpha$",
+    "°": r"$^\circ$",
+    "ℓ": r"$\ell$",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
+    "§": r"$^\S$",
+    "≈": r"$\approx$",
+    "–": "--",
+    "…": r"\dots{}",
+}
+#: Accents that LaTeX's default fonts can put on a letter.
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u0327\u030c\u030a", "`'^~\"cvr"))
+
+
+def escaped(text: str) -> str:
+    return "".join(_ESCAPES.get(character) or _letter(character) for character in text)
+
+
+def _letter(character: str) -> str:
+    """pdfLaTeX stops at a character that it does not know."""
+    base, *accents = unicodedata.normalize("NFD", character)
+    if not base.isascii():
+        return "?"
+    return f"\\{_ACCENTS[accents[0]]}{{{base}}}" if accents and accents[0] in _ACCENTS else base
+
+
+def _width(text: str) -> float:
+    """In Computer Modern at 8 points, which is wider than Times."""
+    widths = (9.0 if own in "MWm@%…&" else 7.0 if own.isupper() or own in "w+=<>#≈" else 4.8 for own in text)
+    return sum(widths)
+
+
+def _lines(heading: str) -> list[str]:
+    lines = [""]
+    for word in re.findall(r"[^ +-]*[ +-]?", heading):
+        if lines[-1] and len(lines[-1] + word.rstrip()) > _WIDEST_HEADING:
+            lines.append("")
+        lines[-1] += word
+    return [line.strip() for line in lines if line]
+
+
+def latex_table(
+    caption: str,
+    label: str,
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    bold: Collection[tuple[int, int]],
+    keys: int,
+) -> str:
+    """One column wide if it can be, else both; and past that, in blocks that each repeat the first `keys` columns."""
+    headings = list(map(_lines, header))
+    widths = [
+        _PADDING + max(map(_width, [*lines, *(row[column] for row in rows)])) for column, lines in enumerate(headings)
+    ]
+    blocks = [list(range(keys))]
+    for column in range(keys, len(header)):
+        if blocks[-1][keys:] and sum(widths[own] for own in [*blocks[-1], column]) > _PAGE:
+            blocks.append(list(range(keys)))
+        blocks[-1].append(column)
+    cells = [
+        [rf"\shortstack[r]{{{_stacked(lines)}}}" if lines[1:] else escaped("".join(lines)) for lines in headings],
+        *(
+            [
+                rf"\textbf{{{escaped(cell)}}}" if (row, column) in bold else escaped(cell)
+                for column, cell in enumerate(own)
+            ]
+            for row, own in enumerate(rows)
+        ),
+    ]
+    kind = "table" if sum(widths) <= _COLUMN else "table*"
+    opening = [rf"\begin{{{kind}}}", r"\centering", rf"\caption{{{escaped(caption)}}}", rf"\label{{{label}}}"]
+    style = r"\footnotesize\setlength{\tabcolsep}{3pt}\medskip"
+    body = "\n\\par\\medskip\n".join(_tabular([[row[column] for column in block] for row in cells]) for block in blocks)
+    return "\n".join([*opening, style, body, rf"\end{{{kind}}}", ""])
+
+
+def _stacked(lines: Sequence[str]) -> str:
+    return r"\\".join(rf"\strut {escaped(line)}" for line in lines)
+
+
+def _tabular(cells: Sequence[Sequence[str]]) -> str:
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}"
+    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"])
