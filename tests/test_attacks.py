@@ -181,7 +181,8 @@ def test_bad_input_is_named(cli, scan, options, cause):
 
 
 def test_a_run_is_attacked_beside_itself_and_read_with_its_attacks(cli, scan):
-    certify = f"certify chair.npy --model pointnet --points 48 --whole-scan --deformation rotation-x --sigma 0.05 --samples 100 --out run.db"
+    noise = "--whole-scan --deformation rotation-x --sigma 0.05 --samples 100"
+    certify = f"certify chair.npy --model pointnet --points 48 {noise} --out run.db"
     [certificate], before = cli(f"{certify} --json").records, Path("run.db").read_bytes()
     records = cli("attack --model pointnet --run run.db --samples 100 --json --save found").records
     assert [record["edit"] for record in records] == [None, "added", "deleted", "moved"]
@@ -199,6 +200,10 @@ def test_a_run_is_attacked_beside_itself_and_read_with_its_attacks(cli, scan):
         cli("audit run.db --model pointnet").code == cli("export run.db --out rows.csv").code == cli(certify).code == 0
     )
     assert "other weights" in cli("attack --model robust-twisting --run run.db").error
+    assert cli("attack --model pointnet --run run.db --edit added --samples 50").code == 0
+    assert len(wc.load_results("run.db").attacks) == 5
+    Path("run.db").unlink()
+    assert cli(f"{certify} --seed 1").code == 0 and not wc.load_results("run.db").attacks
 
 
 @pytest.mark.parametrize(("name", "sigma"), [("translation", "0.01"), ("translation+jitter", "0.01+0.0001")])

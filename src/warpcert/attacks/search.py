@@ -68,7 +68,7 @@ def _go_out(target: Target, space: Space, start: float) -> Ray | None:
 
 
 def _evolve(target: Target, space: Space, best: Ray) -> Ray:
-    """Try directions around the leader at a size under the best so far. A win shrinks that size, and a loss widens it."""
+    """Try directions around the leader, at a size under the best so far. A win shrinks that, and a loss widens it."""
     effort, (leader, size) = target.effort, best
     for fade in np.geomspace(1, 0.1, effort.rounds):
         if target.left < 2.5 * target.procedure.samples:  # The rest is for the tests.

@@ -46,7 +46,7 @@ class Space(ABC):
 
     @abstractmethod
     def clouds(self, directions: Tensor, sizes: Tensor, choices: np.ndarray | None) -> Iterator[Tensor]:
-        """In batches (changes, draws, points, channels): the rows that each draw's `choices` fall on, or all at once."""
+        """In batches (changes, draws, points, channels): the rows that each draw's `choices` fall on, or all."""
 
 
 def _rows(points: Tensor, choices: np.ndarray | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""What is attacked: the network itself, or its smoothed vote. Each reads changes cheaply, and confirms one with care."""
+"""What is attacked: the network itself, or its smoothed vote. Each reads changes fast, and confirms with care."""
 
 import math
 from abc import ABC, abstractmethod

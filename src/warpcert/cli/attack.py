@@ -78,7 +78,7 @@ def attack(
         classifier = Classifier(network, where.workers()[0].device, batch_size)
         planned = RunAttack(Given.of(data, deformation), procedure, sigma, edit, limit, max_size).plan(run, classifier)
         jobs = [Job(labels, network, objects, task, batch_size) for labels, objects, task in planned]
-        out = where.out or attack_file(run, classifier.identity(jobs[0].data.size).hash)
+        out = where.out or attack_file(run, (job.settings(classifier).digest for job in jobs))
         where = replace(where, out=out, allow_low_accuracy=True)
     elif data:
         targets: Any = [deformation]

@@ -9,7 +9,7 @@ import numpy as np
 
 from warpcert.report.series import Series
 from warpcert.report.tables import Table
-from warpcert.report.wording import amount, attack_sentence, sigma_text
+from warpcert.report.wording import amount, attack_sentence, axis_label, scale_of, sigma_text
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import grouped
 from warpcert.runs.records import AttackRecord
@@ -39,6 +39,10 @@ class Attacks(Series[AttackSettings]):
         """Infinite where nothing was found."""
         return np.nan_to_num(self._column("size").astype(float), nan=np.inf)
 
+    @property
+    def inside(self) -> np.ndarray:
+        return self._column("inside").astype(bool)
+
     @cached_property
     def correct(self) -> np.ndarray:
         predictions = self._column("prediction").astype(float)
@@ -56,21 +60,22 @@ class Attacks(Series[AttackSettings]):
         return None if np.isnan(radii).any() else radii * self.correct
 
     def tightness(self, level: int = 0) -> float | None:
-        """The median of certified over attacked radius, among the correct objects that have both.
-
-        Args:
-            level: Which σ.
-        """
+        """The median of certified over attacked radius at one σ, among the correct objects that have both."""
         if self.certified is None:
             return None
         proved, found = self.certified[:, level], self.sizes[:, level]
         both = (proved > 0) & (found > 0) & np.isfinite(found)
         return float(np.median(proved[both] / found[both])) if both.any() else None
 
+    def axes(self) -> tuple[str, float, str]:
+        """As for a `Sweep`."""
+        label = self.settings.change if self.settings.edit else axis_label(self.settings)
+        return label, scale_of(self.unit), "accuracy, %" if self.labelled else "objects, %"
+
     def table(self) -> Table:
         """A row for each σ, or for unlabelled objects, for each object and σ."""
-        rows = list(map(self._summary, range(len(self.jobs)))) if self.labelled else list(self.object_rows())
-        note, inside = attack_sentence(self.settings), int(self._column("inside").sum())
+        rows = list(map(self._summary, range(len(self.jobs)))) if self.labelled else list(self._object_rows())
+        note, inside = attack_sentence(self.settings), int(self.inside.sum())
         if inside and self.settings.guarantee == "input":
             note = f"BROKEN: {inside:,} of the finds lie inside the set that was proved. {note}"
         elif inside:
@@ -78,6 +83,15 @@ class Attacks(Series[AttackSettings]):
                 f" {inside:,} of the finds lie inside their radius, which the parameter guarantee does not rule out."
             )
         return Table.of(self.title, rows, note)
+
+    def object_cells(self) -> dict[str, list[str]]:
+        columns = {}
+        for level, sigma in enumerate(self.sigma_names):
+            sizes = ["none found" if size == np.inf else amount(size, self.unit) for size in self.sizes[:, level]]
+            marked = [f"{size} INSIDE" if inside else size for size, inside in zip(sizes, self.inside[:, level])]
+            heading = f"{self.label}, {f'σ = {sigma}' if self.settings.sigmas else 'plain'}: {self.subject}"
+            columns[heading] = self._or_wrong(marked, self._column("prediction")[:, level])
+        return columns
 
     def _summary(self, level: int) -> dict[str, str]:
         sizes = self.sizes[self.correct[:, level], level]
@@ -91,10 +105,10 @@ class Attacks(Series[AttackSettings]):
         }
         if self.settings.against:
             cells["certified ÷ attacked"] = "" if tightness is None else f"{tightness:.2f}"
-            cells["inside"] = f"{self._column('inside')[:, level].sum():,}"
+            cells["inside"] = f"{self.inside[:, level].sum():,}"
         return cells | {"evaluations an object": f"{self._column('evaluations')[:, level].mean():,.0f}"}
 
-    def object_rows(self) -> Iterable[dict[str, str]]:
+    def _object_rows(self) -> Iterable[dict[str, str]]:
         for job, sigma in zip(self.jobs, self.sigma_names):
             for record in job.results():
                 cells = {"object": job.objects[record.object].name, "σ": sigma} | self._cells(record)

@@ -1,7 +1,6 @@
 """Matplotlib figures. They are made without pyplot, so they need no display and leave no global state."""
 
 import io
-import math
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -14,19 +13,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from warpcert.errors import look_up
-from warpcert.progress import printable
 from warpcert.report.series import share_reaching
+from warpcert.report.tables import one_line, shortened
 from warpcert.storage import MARK, Output
 
 FIGURE = Output("a figure or table that warpcert made")
 #: Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+#: In inches: a column of a two-column page, so that a figure is printed at its own size; and a line of small text.
+_WIDTH, _LINE = 3.3, 0.125
+_SMALL = 7
 _DASHES = ("-", "-.", (0, (6, 1)), (0, (3, 1, 1, 1, 1, 1)))
 #: A dollar sign in a user's name is text, not mathematics.
 _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
-    "font.size": 9,
+    "font.size": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
@@ -37,53 +39,77 @@ class Curve(NamedTuple):
     #: (objects, levels); the curve is their envelope.
     radii: np.ndarray
     look: dict[str, Any]
+    #: It ends at the ceiling that σ and the samples set.
+    at_ceiling: bool = False
 
 
 def look_of(position: int) -> dict[str, Any]:
     return {
         "color": PALETTE[position % len(PALETTE)],
         "linestyle": _DASHES[position // len(PALETTE) % len(_DASHES)],
-        "linewidth": 1.8,
+        "linewidth": 1.4,
     }
 
 
-def _wrapped(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=2)
+def _wrapped(text: str, width: int, lines: int = 2) -> str:
+    return textwrap.fill(one_line(text), width, max_lines=lines, placeholder="…")
+
+
+def _by_phrases(text: str, width: int) -> str:
+    """Lines break after commas."""
+    joined = ", ".join(phrase.replace(" ", "\0") for phrase in one_line(text).split(", "))
+    return textwrap.fill(joined, width, break_on_hyphens=False).replace("\0", " ")
+
+
+def _height(*texts: str) -> float:
+    return _LINE * sum(text.count("\n") + 1 for text in texts)
 
 
 @mpl.rc_context(_STYLE)
 def curves_figure(title: str, footer: str, axes_text: tuple[str, float, str], curves: Sequence[Curve]) -> Figure:
     """`axes_text` is the radius's label, what radii are multiplied by, and the share's label."""
-    x_label, scale, y_label = axes_text
-    # The legend goes under the axes, where it hides no curve. Sizes are in inches.
-    below = 0.85 + 0.17 * math.ceil(sum(bool(curve.label) for curve in curves) / 2)
-    height = below + 3.3
-    figure = Figure(figsize=(6.4, height))
-    axes = figure.add_axes((0.1, below / height, 0.87, 2.9 / height))
-    top = max(float(curve.radii.max()) for curve in curves) or 1.0
-    at = np.linspace(0, 1.03 * top, 310)
+    x_label, scale, y_label = _wrapped(axes_text[0], 44), *axes_text[1:]
+    if any(curve.at_ceiling for curve in curves):
+        footer += ", ▸ ends at the ceiling set by σ and the samples"
+    title, footer = _wrapped(title, 50, 3), _by_phrases(footer, 58)
+    labels = [_wrapped(shortened(curve.label, 90), 48) for curve in curves if curve.label]
+    columns = 2 if max(map(len, labels)) <= 22 else 1
+    # The legend goes under the axes, where it hides no curve.
+    under_legend = 0.08 + _height(footer)
+    below = under_legend + _height(*labels[::columns]) + 0.42 + _height(x_label)
+    height = below + 1.75 + 0.14 + 1.1 * _height(title)
+    figure = Figure(figsize=(_WIDTH, height))
+    axes = figure.add_axes((0.155, below / height, 0.81, 1.75 / height))
+    top = max(float(curve.radii.max(where=np.isfinite(curve.radii), initial=0)) for curve in curves) or 1.0
+    at = np.linspace(0, 1.04 * top, 310)
     lines = [axes.plot(at * scale, 100 * share_reaching(curve.radii, at).max(0), **curve.look)[0] for curve in curves]
-    named = [(line, printable(curve.label)[:52]) for line, curve in zip(lines, curves) if curve.label]
-    figure.legend(
-        *zip(*named), fontsize=7.5, frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.2 / height)
-    )
-    axes.set(xlim=(0, at[-1] * scale), ylim=(0, 102), xlabel=printable(x_label), ylabel=y_label)
+    for curve in (curve for curve in curves if curve.at_ceiling):
+        end = curve.radii.max(keepdims=True)[0]
+        axes.plot(
+            end * scale, 100 * share_reaching(curve.radii, end).max(0), ">", color=curve.look["color"], ms=4, zorder=5
+        )
+    named = [line for line, curve in zip(lines, curves) if curve.label]
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, under_legend / height), "borderaxespad": 0}
+    figure.legend(named, labels, fontsize=_SMALL, frameon=False, ncols=columns, labelspacing=0.25, **place)
+    axes.set(xlim=(0, at[-1] * scale), ylim=(0, 103), xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)
-    figure.text(0.5, 0.98, _wrapped(title, 80), ha="center", va="top", fontsize=10)
-    figure.text(0.5, 0.02, _wrapped(footer, 110), ha="center", fontsize=7.5, color="#444444")
+    figure.text(0.5, 1 - 0.04 / height, title, ha="center", va="top")
+    figure.text(0.5, 0.04 / height, footer, ha="center", va="bottom", fontsize=_SMALL, color="#444444")
     return figure
 
 
-def curves_by_sigma(radii: np.ndarray, sigmas: Sequence[str], best: int) -> list[Curve]:
+def curves_by_sigma(radii: np.ndarray, sigmas: Sequence[str], best: int, at_ceiling: bool = False) -> list[Curve]:
     """Each σ dashed, under their envelope. The first, the last and the best are named."""
     if len(sigmas) == 1:
-        return [Curve(f"σ = {sigmas[0]}", radii, {"color": PALETTE[1], "linewidth": 1.6})]
-    curves = [Curve(f"envelope of {len(sigmas)} σ", radii, {"color": "black", "linewidth": 2, "zorder": 3})]
+        return [Curve(f"σ = {sigmas[0]}", radii, {"color": PALETTE[1], "linewidth": 1.4}, at_ceiling)]
+    curves = [
+        Curve(f"envelope of {len(sigmas)} σ", radii, {"color": "black", "linewidth": 1.6, "zorder": 3}, at_ceiling)
+    ]
     for level, sigma in enumerate(sigmas):
         label = f"σ = {sigma}" if level in (0, len(sigmas) - 1) else ""
-        look: dict[str, Any] = {"color": mpl.colormaps["cividis"](0.85 * level / (len(sigmas) - 1)), "linewidth": 0.8}
+        look: dict[str, Any] = {"color": mpl.colormaps["cividis"](0.85 * level / (len(sigmas) - 1)), "linewidth": 0.7}
         if level == best:
-            label, look = f"σ = {sigma} (best single)", {"color": PALETTE[1], "linewidth": 1.6, "zorder": 4}
+            label, look = f"σ = {sigma} (best single)", {"color": PALETTE[1], "linewidth": 1.3, "zorder": 4}
         curves.append(Curve(label, radii[:, [level]], look | {"linestyle": "--"}))
     return curves
 
@@ -115,7 +141,9 @@ def clouds_figure(title: str, footer: str, rows: Sequence[Sequence[tuple[str, np
     return figure
 
 
-def rendered(figure: Figure, kind: str, dpi: int = 150) -> bytes:
+@mpl.rc_context({"pdf.fonttype": 42})  # Publishers refuse Matplotlib's usual Type 3 fonts.
+def rendered(figure: Figure, kind: str) -> bytes:
+    dpi = 300 if figure.get_figwidth() <= _WIDTH else 150
     with io.BytesIO() as buffer, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format=kind, dpi=dpi, metadata={"Creator": MARK})

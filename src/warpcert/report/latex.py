@@ -61,6 +61,16 @@ def _lines(heading: str) -> list[str]:
     return [line.strip() for line in lines if line]
 
 
+def column_blocks(widths: Sequence[float], keys: int, most: float) -> list[list[int]]:
+    """The columns in blocks no wider than `most`, each of which repeats the first `keys`."""
+    blocks = [list(range(keys))]
+    for column in range(keys, len(widths)):
+        if blocks[-1][keys:] and sum(widths[own] for own in [*blocks[-1], column]) > most:
+            blocks.append(list(range(keys)))
+        blocks[-1].append(column)
+    return blocks
+
+
 def latex_table(
     caption: str,
     label: str,
@@ -69,16 +79,12 @@ def latex_table(
     bold: Collection[tuple[int, int]],
     keys: int,
 ) -> str:
-    """One column wide if it can be, else both; and past that, in blocks that each repeat the first `keys` columns."""
+    """One column wide if it can be, else both; and past that, in blocks."""
     headings = list(map(_lines, header))
     widths = [
         _PADDING + max(map(_width, [*lines, *(row[column] for row in rows)])) for column, lines in enumerate(headings)
     ]
-    blocks = [list(range(keys))]
-    for column in range(keys, len(header)):
-        if blocks[-1][keys:] and sum(widths[own] for own in [*blocks[-1], column]) > _PAGE:
-            blocks.append(list(range(keys)))
-        blocks[-1].append(column)
+    blocks = column_blocks(widths, keys, _PAGE)
     cells = [
         [rf"\shortstack[r]{{{_stacked(lines)}}}" if lines[1:] else escaped("".join(lines)) for lines in headings],
         *(

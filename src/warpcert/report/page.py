@@ -10,6 +10,7 @@ from warpcert import __version__
 from warpcert.errors import WarpcertError
 from warpcert.progress import Progress
 from warpcert.report.figures import FIGURE, rendered
+from warpcert.report.opening import Opening
 from warpcert.report.sections import Picture, Section
 from warpcert.report.tables import Table
 from warpcert.storage import MARK, Output
@@ -19,14 +20,15 @@ _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
 
 
 def write_report(
-    sections: Sequence[Section], acr: Sequence[Table], missing: Sequence[str], path: Path, folder: Path | None
+    opening: Opening, sections: Sequence[Section], acr: Sequence[Table], path: Path, folder: Path | None
 ) -> None:
     if not sections:
         raise WarpcertError("there are no finished objects to report yet")
     pictures = [picture for section in sections for picture in section.figures]
+    latex = [table.latex("tab:acr" if number == 1 else f"tab:acr-{number}") for number, table in enumerate(acr, 1)]
     tables = {
         "acr.md": "\n".join([*(table.markdown() for table in acr), f"<!-- {MARK} -->\n"]),
-        "acr.tex": "\n".join([*(table.latex() for table in acr), f"% {MARK}\n"]),
+        "acr.tex": "\n".join([*latex, f"% {MARK}\n"]),
     }
     # Every name is checked before anything is drawn or replaced.
     PAGE.check(path)
@@ -42,7 +44,7 @@ def write_report(
             progress.advance()
     loader = jinja2.PackageLoader("warpcert.report", ".")
     template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("page.html")
-    page = template.render(sections=sections, images=images, missing=missing, version=__version__, acr=acr)
+    page = template.render(sections=sections, images=images, opening=opening, version=__version__, acr=acr, latex=latex)
     PAGE.write(path, page.encode())
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from warpcert.report.attacks import attacks_of
 from warpcert.report.comparison import acr_table, comparable, sweeps_of
+from warpcert.report.opening import Opening
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
 from warpcert.runs.checks import broken_proofs
@@ -39,7 +40,7 @@ class Results:
         return pd.DataFrame(self.records())
 
     def acr_tables(self) -> list[Table]:
-        """One for each dataset and way of voting."""
+        """Models by deformations: one for each dataset and way of voting."""
         return list(map(acr_table, comparable(self.sweeps)))
 
     def plots(self, alphas: Sequence[float] = ()) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class Results:
         """
         from warpcert.report.sections import sections  # Matplotlib is slow to import.
 
-        parts = sections(self.sweeps, self.verifications, alphas)
+        parts = sections(self.sweeps, self.verifications, self.attacks, alphas)
         return {picture.name: picture.draw() for section in parts for picture in section.figures}
 
     def save_report(self, path: str | Path, figures: str | Path | None = None, alphas: Sequence[float] = ()) -> None:
@@ -64,8 +65,9 @@ class Results:
         from warpcert.report.page import write_report
         from warpcert.report.sections import sections
 
-        parts = sections(self.sweeps, self.verifications, alphas)
-        write_report(parts, self.acr_tables(), self.missing, Path(path), Path(figures) if figures else None)
+        parts = sections(self.sweeps, self.verifications, self.attacks, alphas)
+        opening = Opening.of(self.sweeps, self.verifications, self.attacks, self.missing, self.broken)
+        write_report(opening, parts, self.acr_tables(), Path(path), Path(figures) if figures else None)
 
 
 def load_results(*runs: str | Path) -> Results:

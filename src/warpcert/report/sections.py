@@ -3,17 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from warpcert.deformations import Deformation, known_deformation
-from warpcert.report.comparison import acr_table, comparable, rivals
+from warpcert.report.attacks import Attacks
+from warpcert.report.comparison import acr_table, comparable, paired_table, rivals
 from warpcert.report.figures import Curve, clouds_figure, curves_by_sigma, curves_figure, look_of
+from warpcert.report.series import Series
 from warpcert.report.sweep import Sweep
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
-from warpcert.report.wording import amount, conditions, file_name
+from warpcert.report.wording import amount, attack_conditions, conditions, file_name, interval_text
 from warpcert.runs.reading import grouped
 
 _WEAKEST = 4
@@ -36,14 +39,19 @@ class Section:
     folded: bool = False
 
 
-def sections(sweeps: Sequence[Sweep], verifications: Sequence[Verification], alphas: Sequence[float]) -> list[Section]:
+def sections(
+    sweeps: Sequence[Sweep], verifications: Sequence[Verification], attacks: Sequence[Attacks], alphas: Sequence[float]
+) -> list[Section]:
+    groups = comparable(sweeps)
     found = [
-        Section("Average certified radius", list(map(acr_table, comparable(sweeps)))),
+        Section("Average certified radius", [*map(acr_table, groups), *map(paired_table, groups)]),
         _comparisons(sweeps, verifications),
+        _attacks(attacks),
         _alpha_ablation(sweeps, alphas),
         _point_ablation(sweeps),
         Section("Exact verification", [series.table() for series in verifications]),
         *(_details(sweep, folded=len(sweeps) > 2) for sweep in sweeps),
+        _every_object([*sweeps, *verifications, *attacks]),
     ]
     taken: set[str] = set()
     for picture in (picture for section in found for picture in section.figures):
@@ -58,7 +66,7 @@ def _envelopes_figure(
     curves = []
     for position, (sweep, label) in enumerate(zip(sweeps, labels)):
         single = f" (dotted: σ = {sweep.sigma_names[sweep.best_level]})" if len(sweep.sigmas) > 1 else ""
-        curves.append(Curve(label + single, sweep.radii, look_of(position)))
+        curves.append(Curve(label + single, sweep.radii, look_of(position), sweep.envelope_at_ceiling))
         dotted = look_of(position) | {"linestyle": ":", "linewidth": 1}
         curves.append(Curve("", sweep.radii[:, [sweep.best_level]], dotted))
     for position, series in enumerate(exact, len(sweeps)):
@@ -75,8 +83,55 @@ def _comparisons(sweeps: Sequence[Sweep], verifications: Sequence[Verification])
         deformation, dataset = own[0].settings.deformation, own[0].settings.labels.dataset
         exact = _exact_curves(verifications, deformation, dataset)
         if len(sweeps) > 1 or exact:
-            draw = partial(_envelopes_figure, f"{deformation} on {dataset}", own, [sweep.label for sweep in own], exact)
+            draw = partial(_envelopes_figure, f"{deformation} on {dataset}", own, _labels(own), exact)
             section.figures.append(Picture(f"envelopes-{dataset}-{deformation}", draw))
+    return section
+
+
+def _labels(sweeps: Sequence[Sweep]) -> list[str]:
+    """With the points, where those differ."""
+    if len({sweep.settings.points for sweep in sweeps}) == 1:
+        return [sweep.label for sweep in sweeps]
+    sizes = [f", {sweep.settings.points} points" for sweep in sweeps]
+    return [sweep.label if size in sweep.label else sweep.label + size for sweep, size in zip(sweeps, sizes)]
+
+
+def _attacks(attacks: Sequence[Attacks]) -> Section:
+    section = Section("Attacks", [series.table() for series in attacks])
+    for series in attacks:
+        labels = series.settings.labels
+        name = f"attacked-{labels.dataset}-{labels.model}-{series.settings.change}"
+        section.figures.append(Picture(name, partial(_attacked_figure, series)))
+    return section
+
+
+def _attacked_figure(series: Attacks) -> Figure:
+    """The truth lies between the two curves. Both are of the attacked objects and σ alone."""
+    settings, sigmas = series.settings, series.sigma_names
+    which = f", envelope of {len(sigmas)} σ" if sigmas[1:] else f", σ = {sigmas[0]}" if settings.sigmas else ""
+    curves = [Curve(f"not changed by the attack{which}", series.radii, look_of(1) | {"linestyle": "--"})]
+    if series.certified is not None:
+        curves.append(Curve(f"{'certified' if settings.sigmas else 'proved'}{which}", series.certified, look_of(0)))
+    return curves_figure(series.title, attack_conditions(settings), series.axes(), curves)
+
+
+def _every_object(every: Sequence[Series[Any]]) -> Section:
+    """The tables of unlabelled objects already name each one."""
+    section, labelled = Section("Every object", folded=True), [series for series in every if series.labelled]
+    for group in grouped(labelled, lambda series: (series.settings.labels.dataset, series.settings.deformation)):
+        rows, header = dict[tuple[int, str, str], dict[int, str]](), list[str]()
+        for series in group:
+            for heading, cells in series.object_cells().items():
+                for key, cell in zip(series.keys, cells):
+                    rows.setdefault(key, {})[len(header)] = cell
+                header.append(heading)
+        lines = [
+            [name, str(index), label, *(cells.get(column, "") for column in range(len(header)))]
+            for (index, name, label), cells in sorted(rows.items())
+        ]
+        title = f"{group[0].subject} on {group[0].settings.labels.dataset}"
+        note = "Certificates are at each model's best single σ; `warpcert export` writes them all."
+        section.tables.append(Table(title, ["object", "index", "label", *header], lines, note))
     return section
 
 
@@ -97,7 +152,7 @@ def _add_ablation(section: Section, name: str, title: str, variants: dict[str, S
     rows = []
     for label, sweep in variants.items():
         settings = sweep.settings
-        interval = " – ".join(amount(end, settings.unit) for end in sweep.acr_interval)
+        interval = interval_text(*sweep.acr_interval, settings.unit)
         rows.append([label, amount(sweep.acr, settings.unit), interval, conditions(settings)])
     section.tables.append(Table(title, ["", "ACR", "95% interval", "conditions"], rows))
     name = f"{name}-{settings.labels.dataset}-{settings.labels.model}-{settings.deformation}"

@@ -1,7 +1,8 @@
 """What sweeps and verifications share: one model's results on one dataset for one deformation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Generic
 
 import numpy as np
@@ -27,6 +28,10 @@ class Series(ABC, Generic[SomeSettings]):
     def table(self) -> Table:
         """What the command line prints."""
 
+    @abstractmethod
+    def object_cells(self) -> dict[str, list[str]]:
+        """Under each heading, a few words on every object."""
+
     def records(self) -> Iterator[dict[str, Any]]:
         """The objects that `--json` prints."""
         for job in self.jobs:
@@ -41,6 +46,12 @@ class Series(ABC, Generic[SomeSettings]):
             return "abstains"
         return self.settings.classes[number] if self.settings.classes else str(number)
 
+    @cached_property
+    def keys(self) -> list[tuple[int, str, str]]:
+        """What each object is known by in another series, where it may have other points and class numbers."""
+        labels = ("" if stored.label is None else self.class_name(stored.label) for stored in self.objects)
+        return list(zip(self.indices.tolist(), (stored.name for stored in self.objects), labels))
+
     @property
     def subject(self) -> str:
         return self.settings.deformation
@@ -51,6 +62,17 @@ class Series(ABC, Generic[SomeSettings]):
         size = f" at {settings.points} points" if settings.points else ""
         count = "1 object" if len(self.objects) == 1 else f"{len(self.objects):,} objects"
         return f"{self.subject}: {labels.model} on {labels.dataset}, {count}{size}"
+
+    def _or_wrong(self, cells: Iterable[str], predictions: np.ndarray) -> list[str]:
+        """Each cell, unless that object's class is not its label."""
+        return [
+            cell
+            if prediction == label
+            else self.class_name(None)
+            if pd.isna(prediction)
+            else f"wrong: {self.class_name(int(prediction))}"
+            for cell, prediction, label in zip(cells, predictions.tolist(), self.labels.tolist())
+        ]
 
     def _column(self, name: str) -> np.ndarray:
         """(objects, levels), with the jobs' levels side by side."""

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from warpcert.errors import WarpcertError
 from warpcert.report.series import Series, share_reaching
 from warpcert.report.tables import Table
 from warpcert.report.wording import (
+    CEILING,
     amount,
     asked_text,
     axis_label,
@@ -33,6 +34,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _RESAMPLES = 400
+
+
+class Difference(NamedTuple):
+    value: float
+    #: A paired 95% interval.
+    low: float
+    high: float
+    objects: int
 
 
 class Sweep(Series[CertifySettings]):
@@ -98,20 +107,44 @@ class Sweep(Series[CertifySettings]):
 
     @cached_property
     def acr(self) -> float:
-        """The area under the envelope: at each rank, the largest radius that any σ has there."""
-        return float(np.sort(self.radii, 0).max(1).mean())
+        """The area under the envelope."""
+        return _area(self.radii)
 
     @cached_property
     def acr_interval(self) -> tuple[float, float]:
         """95%, by resampling the objects."""
-        count, order = len(self.radii), self.radii.T.argsort(1)
-        ranked, generator = np.take_along_axis(self.radii.T, order, 1).ravel(), np.random.default_rng(0)
-        areas = []
-        for _ in range(_RESAMPLES):
-            copies = np.bincount(generator.integers(count, size=count), minlength=count)
-            areas.append(ranked.repeat(copies[order].ravel()).reshape(-1, count).max(0).mean())
-        low, high = np.quantile(areas, [0.025, 0.975])
-        return float(low), float(high)
+        return _interval(self._resampled)
+
+    @cached_property
+    def _resampled(self) -> np.ndarray:
+        return _resampled_areas(self.radii)
+
+    def acr_minus(self, other: "Sweep") -> Difference | None:
+        """This ACR minus another's, on the objects that both have; None if there are none.
+
+        Args:
+            other: Its objects are resampled together with these, so that their own spread cancels.
+        """
+        if self.keys == other.keys:
+            return Difference(self.acr - other.acr, *_interval(self._resampled - other._resampled), len(self.keys))
+        common = set(self.keys) & set(other.keys)
+        if not common:
+            return None
+        ours, theirs = (sweep.radii[[key in common for key in sweep.keys]] for sweep in (self, other))
+        spread = _interval(_resampled_areas(ours) - _resampled_areas(theirs))
+        return Difference(_area(ours) - _area(theirs), *spread, len(common))
+
+    @cached_property
+    def at_ceiling(self) -> np.ndarray:
+        """For each σ: its curve ends at a unanimous vote, so more samples would take it farther."""
+        if self.asked or not self.settings.has_evidence:
+            return np.zeros(len(self.sigmas), bool)
+        ends, unanimous = self.radii.max(0), self._column("votes") == self._column("samples")
+        return (unanimous & (self.radii == ends)).any(0) & (ends > 0) & (ends != np.pi)  # π is every rotation.
+
+    @property
+    def envelope_at_ceiling(self) -> bool:
+        return bool(self.at_ceiling[self.radii.max(0).argmax()])
 
     @cached_property
     def best_level(self) -> int:
@@ -162,7 +195,9 @@ class Sweep(Series[CertifySettings]):
         for name, counts in self.most_edits.items():
             medians = [np.median(own[right]) if right.any() else 0 for own, right in zip(counts.T, self.radii.T > 0)]
             columns[name] = [*(f"{int(median):,}" for median in medians), ""]
-        names = list(self.sigma_names)
+        names = [f"{name} ‡" if is_capped else name for name, is_capped in zip(self.sigma_names, self.at_ceiling)]
+        if self.at_ceiling.any():
+            note += f" ‡ {CEILING}"
         if len(names) > 1:
             names[self.best_level] += " (best)"
             names.append("envelope")  # Only curves have a cell for it.
@@ -170,6 +205,18 @@ class Sweep(Series[CertifySettings]):
         return Table(
             self.title, ["σ", *columns], rows, note + self._scan_units() + self._edits_note("The median certified scan")
         )
+
+    def object_cells(self) -> dict[str, list[str]]:
+        level, unit = self.best_level, self.settings.unit
+        radii = self._column("radius")[:, level]
+        cells = ("yes" if self.asked else amount(radius, unit, proved=True) for radius in radii.tolist())
+        heading = (
+            f"{self.label}, σ = {self.sigma_names[level]}: {asked_text(self.settings) if self.asked else 'radius'}"
+        )
+        described = self._or_wrong(cells, self._column("candidate")[:, level])
+        return {
+            heading: [cell if radius else "no" if self.asked else "abstains" for cell, radius in zip(described, radii)]
+        }
 
     def _answers(self) -> dict[str, list[str]]:
         return {
@@ -209,9 +256,7 @@ class Sweep(Series[CertifySettings]):
         """Each object at its best σ, which is sound because α was divided among them."""
         best = {index: self.sigmas[level] for index, level in zip(self.indices.tolist(), self.radii.argmax(1))}
         rows = [self._cells(record) for record in self.records() if numbers(record["sigma"]) == best[record["index"]]]
-        return Table(
-            self.title, list(rows[0]), [list(row.values()) for row in rows], note + self._edits_note("Each scan")
-        )
+        return Table.of(self.title, rows, note + self._edits_note("Each scan"))
 
     def _cells(self, record: dict[str, Any]) -> dict[str, str]:
         settings = self.settings
@@ -234,13 +279,34 @@ class Sweep(Series[CertifySettings]):
         """Each σ's curve, dashed, under their envelope."""
         from warpcert.report import figures  # Matplotlib is slow to import.
 
-        curves = figures.curves_by_sigma(self.radii, list(self.sigma_names), self.best_level)
+        curves = figures.curves_by_sigma(self.radii, self.sigma_names, self.best_level, self.envelope_at_ceiling)
         return figures.curves_figure(self.title, conditions(self.settings), self.axes(), curves)
 
     def axes(self) -> tuple[str, float, str]:
         """For a figure: the radius's label, what a radius is multiplied by, and the share's label."""
         share = "certified accuracy, %" if self.labelled else "objects certified, %"
         return axis_label(self.settings), scale_of(self.settings.unit), share
+
+
+def _area(radii: np.ndarray) -> float:
+    """At each rank, the envelope has the largest radius that any σ has there."""
+    return float(np.sort(radii, 0).max(1).mean())
+
+
+def _resampled_areas(radii: np.ndarray) -> np.ndarray:
+    """The resamples depend on the number of objects alone, so those of two sweeps are paired."""
+    count, order = len(radii), radii.T.argsort(1)
+    ranked, generator = np.take_along_axis(radii.T, order, 1).ravel(), np.random.default_rng(0)
+    areas = []
+    for _ in range(_RESAMPLES):
+        copies = np.bincount(generator.integers(count, size=count), minlength=count)
+        areas.append(ranked.repeat(copies[order].ravel()).reshape(-1, count).max(0).mean())
+    return np.array(areas)
+
+
+def _interval(resampled: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return float(low), float(high)
 
 
 def _rescored(job: StoredJob[CertifySettings], alpha: float) -> StoredJob[CertifySettings]:

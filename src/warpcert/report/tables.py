@@ -1,5 +1,6 @@
 """A table, for the terminal, Markdown and LaTeX. Names from users' files are escaped for each."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -7,9 +8,9 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from warpcert.progress import printable
-from warpcert.report.latex import latex_table
+from warpcert.report.latex import column_blocks, latex_table
 
-_WIDEST_CELL = 44
+_WIDEST_CELL, _WIDEST_LINE = 44, 120
 
 
 class Table(NamedTuple):
@@ -19,8 +20,8 @@ class Table(NamedTuple):
     note: str = ""
     #: The (row, column) of each cell that is the best in its column.
     bold: Collection[tuple[int, int]] = ()
-    #: How many of the first columns say what a row is. They are repeated where a wide table is cut.
-    keys: int = 1
+    #: How many of the first columns say what a row is. With any, a wide table is cut, and they are repeated.
+    keys: int = 0
 
     @classmethod
     def of(cls, title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> "Table":
@@ -39,11 +40,11 @@ class Table(NamedTuple):
         lines = [list(map(one_line, self.header)), *rows]
         widths = [max(map(cell_len, column)) for column in zip(*lines)]
         body = []
-        for first, *others in lines:
-            cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(others, widths[1:])]
-            body.append("  ".join([first + " " * (widths[0] - cell_len(first)), *cells]).rstrip())
+        for block in column_blocks([width + 2 for width in widths], self.keys, _WIDEST_LINE if self.keys else math.inf):
+            body += ["  ".join(_padded(line[own], widths[own], not own) for own in block).rstrip() for line in lines]
+            body.append("")
         note = f"{'* marks the best. ' if self.bold else ''}{one_line(self.note)}"
-        return "\n".join([one_line(self.title), "", *body, "", note]).rstrip()
+        return "\n".join([one_line(self.title), "", *body, note]).rstrip()
 
     def markdown(self) -> str:
         def escaped(text: str) -> str:
@@ -62,7 +63,13 @@ class Table(NamedTuple):
         """It needs no package, and fits a two-column page."""
         rows = [[shortened(cell, _WIDEST_CELL) for cell in row] for row in self.rows]
         header = [shortened(cell, _WIDEST_CELL) for cell in self.header]
-        return latex_table(one_line(f"{self.title}. {self.note}"), label, header, rows, self.bold, self.keys)
+        return latex_table(one_line(f"{self.title}. {self.note}"), label, header, rows, self.bold, self.keys or 1)
+
+
+def _padded(cell: str, width: int, to_left: bool) -> str:
+    """Some characters take two places."""
+    space = " " * (width - cell_len(cell))
+    return cell + space if to_left else space + cell
 
 
 def one_line(text: str) -> str:

@@ -41,9 +41,16 @@ class Verification(Series[VerifySettings]):
 
     def table(self) -> Table:
         header, *rows = self._counts() if self.labelled else self._objects()
-        return Table(f"{self.title}, {self.range_text}", header, rows, self._statement())
+        return Table(f"{self.title}, {self.range_text}", header, rows, self.statement())
 
-    def _statement(self) -> str:
+    def object_cells(self) -> dict[str, list[str]]:
+        cells = (
+            f"{status} {attack}".strip() if self.settings.tolerance is None else f"{bound} ({status})"
+            for _, _, status, bound, attack in self._objects()[1:]
+        )
+        return {f"{self.label}, exact: {self.range_text}": self._or_wrong(cells, self._column("prediction")[:, 0])}
+
+    def statement(self) -> str:
         settings, covered = self.settings, []
         if settings.ranges:
             covered.append(f"for every {settings.deformation} in the range")
@@ -59,7 +66,7 @@ class Verification(Series[VerifySettings]):
 
     def _objects(self) -> list[list[str]]:
         lines = [["object", "class", "status", "proved up to", "counterexample"]]
-        for stored, row in zip(self.objects, self.jobs[0].rows.itertuples()):
+        for stored, row in zip(self.objects, self.jobs[0].results()):
             size = self.settings.jitter if not self.settings.ranges and row.status == "proved" else row.proved_bound
             bound = amount(size, self.settings.unit, proved=True)
             lines.append([stored.name, self.class_name(row.prediction), row.status, bound, self._attack(row)])
@@ -83,4 +90,4 @@ class Verification(Series[VerifySettings]):
         attack = ", ".join(map(amount, parameters, self.settings.parameter_units))
         if self.settings.jitter:
             attack = f"{attack} with jitter" if attack else "jitter"
-        return f"{attack} gives {self.class_name(int(row.counterexample_class))}"
+        return f"{attack} gives {self.class_name(row.counterexample_class)}"

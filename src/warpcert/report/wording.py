@@ -15,6 +15,7 @@ _NORMS = {
     "angle": " (about any axis)",
     "each": " (for each point)",
 }
+CEILING = "The curve ends at the ceiling that σ and the number of samples set, not at the model's limit."
 
 
 def scale_of(unit: Unit) -> float:
@@ -29,6 +30,10 @@ def amount(value: float, unit: Unit, proved: bool = False) -> str:
         step = 10.0 ** (math.floor(math.log10(shown)) - 2)
         shown = math.floor(shown / step + 1e-9) * step
     return f"{float(f'{shown:.3g}'):g}{'°' if unit == 'rad' else ''}"
+
+
+def interval_text(low: float, high: float, unit: Unit) -> str:
+    return f"{amount(low, unit)} to {amount(high, unit)}"
 
 
 def sigma_text(sigma: Sequence[float], settings: NoiseSettings) -> str:
@@ -141,7 +146,8 @@ def attack_conditions(settings: AttackSettings) -> str:
     if not settings.sigmas:
         return f"the plain network{edits_text(settings)}"
     whole = "whole scans, " if settings.whole_scan else ""
-    return f"{whole}{settings.guarantee} guarantee{edits_text(settings)}, finds confirmed at α = {settings.procedure.alpha:.3g}"
+    confirmed = f"finds confirmed at α = {settings.procedure.alpha:.3g}"
+    return f"{whole}{settings.guarantee} guarantee{edits_text(settings)}, {confirmed}"
 
 
 def attack_sentence(settings: AttackSettings) -> str:

@@ -1,5 +1,6 @@
 """Finds runs, their shards and 3DeformRS's files, and merges the parts of each job."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,6 +17,7 @@ from warpcert.runs.settings import Behaviour, Settings, geometries_agree, models
 from warpcert.runs.shards import attack_files, shard_files
 from warpcert.runs.store import Store, is_run
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MOST_LISTED = 50
 
@@ -54,21 +56,29 @@ def stored_faults(runs: Iterable[str | Path]) -> Iterator[str]:
             yield from (f"{path}: {fault}" for fault in store.faults())
 
 
-def read_runs(runs: Iterable[str | Path]) -> Runs:
+def read_runs(runs: Sequence[str | Path]) -> Runs:
     """Refuses a run that was edited, or that holds a result which its evidence does not earn."""
     jobs: list[StoredJob[Any]] = []
     shards, behaviours = defaultdict(set), _Behaviours()
-    for path in files_of(runs):
+    beside = {file for run in runs for file in attack_files(Path(run))} - set(map(Path, runs))
+    for path in sorted(files_of(runs), key=beside.__contains__):
         if not is_run(path):
             jobs.append(read_legacy(path))
             continue
         with closing(Store(path)) as store:
             own = [replace(job, settings=behaviours.unified(job.settings)) for job in store.read()]
             shard = store.shard()
+        if path in beside and not _are_against(own, jobs):
+            log.warning(f"{path} is left out: it holds attacks on another run of that name.")
+            continue
         jobs += own
         shards[tuple(job.settings for job in own), shard.total].add(shard.number)
     missing = [text for (_, total), present in shards.items() for text in _missing(total, present)]
     return Runs([_merged(parts) for parts in grouped(jobs, lambda job: job.settings)], missing)
+
+
+def _are_against(attacks: list[StoredJob[Any]], jobs: list[StoredJob[Any]]) -> bool:
+    return {getattr(job.settings, "against", None) for job in attacks} <= {job.settings.digest for job in jobs}
 
 
 class _Behaviours:

@@ -1,7 +1,9 @@
 """A run in parts, each in a file of its own, and the attacks on it, in files beside it."""
 
 import glob
+import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +26,9 @@ class Shard(NamedTuple):
         return run if self.total == 1 else run.with_name(f"{run.stem}.shard-{self.number}-of-{self.total}{run.suffix}")
 
 
-def attack_file(run: Path, model_hash: str) -> Path:
-    """The run itself stays as it was published."""
-    name = f"attacks-{model_hash[:8]}"
+def attack_file(run: Path, digests: Iterable[str]) -> Path:
+    """The run itself stays as it was published. Each set of attacks has a file of its own, named by their settings."""
+    name = f"attacks-{hashlib.sha256(''.join(digests).encode()).hexdigest()[:8]}"
     return run / f"{name}.sqlite" if run.is_dir() else run.with_name(f"{run.stem}.{name}{run.suffix}")
 
 
