@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import commands, method, networks
+from benchmarks import attacks, commands, method, networks
 from benchmarks.common import Inputs
 from warpcert.ops.devices import choose_device
 
@@ -22,6 +22,7 @@ SECTIONS = {
             method.verify,
             method.verify_several,
         ),
+        *(attacks.attack_exact, attacks.attack_smoothed, attacks.attack_edits),
         *(commands.commands, commands.report),
     )
 }

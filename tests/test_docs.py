@@ -77,7 +77,7 @@ def test_a_study_gives_a_latex_table_and_pdf_figures(cli, study, deformation):
     write_modelnet("modelnet40", 1)
     shutil.copy(EXAMPLES / study, "study.toml")
     assert cli("study study.toml").code == cli("report study.sqlite").code == 0
-    assert Path("report-figures/acr.tex").read_text().count(" & PointNet++ & ") == 3
+    assert Path("report-figures/acr.tex").read_text().count("\nPointNet++ & ") == 1
     assert Path(f"report-figures/envelopes-modelnet40-{deformation}.pdf").read_bytes().startswith(b"%PDF")
 
 

@@ -72,12 +72,14 @@ def test_what_a_certificate_rests_on_knows_no_file_network_or_kernel():
     assert used <= {"certification", "smoothing", "deformations", "units", "errors"}
 
 
-def test_reading_a_run_imports_no_torch():
+def test_reading_a_run_imports_no_torch(cli, meshes):
     shutil.copy(ROOT / "tests" / "data" / "format-1.run", ".")
+    assert cli("attack meshes --model pointnet --points 16 --edit added --limit 1 --out attacks.run").code == 0
     script = """
 import sys, warpcert
-results = warpcert.load_results("format-1.run")
+results = warpcert.load_results("format-1.run", "attacks.run")
 print(results.acr_tables()[0], results.sweeps[0].at_alpha(0.01).table(), results.to_dataframe())
+print(results.attacks[0].table(), results.broken)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -52,6 +52,8 @@ def contents():
         "demo --out mine",
         f"certify cloud.csv {TWIST} --out one",
         "verify cloud.csv --model pointnet --deformation rotation-x --bound 90deg --save-counterexamples mine",
+        "attack cloud.csv --model pointnet --deformation rotation-x --save mine",
+        "attack cloud.csv --model pointnet --deformation rotation-x --out one",
     ],
 )
 def test_no_command_replaces_a_file_that_is_not_its_own(cli, files, command):
@@ -69,6 +71,7 @@ def test_no_command_replaces_a_file_that_is_not_its_own(cli, files, command):
         "export run.sqlite --out theirs --format 3deformrs",
         "inspect cloud.csv --out picture.pdf",
         "verify cloud.csv --model pointnet --deformation rotation-x --bound 90deg --save-counterexamples found",
+        "attack cloud.csv --model pointnet --deformation rotation-x --save found",
     ],
 )
 def test_each_command_replaces_its_own_earlier_output(cli, files, command):

@@ -49,6 +49,8 @@ def blame(source: object) -> Iterator[None]:
     """Name the source in any error. Readers raise all kinds on a damaged file."""
     try:
         yield
+    except Mismatch:
+        raise
     except WarpcertError as error:
         raise WarpcertError(str(error) if str(error).startswith(str(source)) else f"{source}: {error}") from error
     except Exception as error:

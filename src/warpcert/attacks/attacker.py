@@ -136,12 +136,17 @@ class Attacker:
             return Smoothed(classifier, self.procedure, index, self.smoothing)
         return Plain(classifier, self.procedure, index)
 
-    def check(self, cloud: Cloud, among: int = 1) -> None:
+    def check(self, classifier: Classifier, cloud: Cloud, among: int = 1) -> None:
         points = len(self.subject(cloud).points_of(cloud))
         if self.smoothing:
             prediction_looks(replace(self.procedure, alpha=self.procedure.alpha / TESTS / among))
         if self.procedure.edits.deleted >= points:
             raise WarpcertError(f"{self.procedure.edits.deleted:,} points cannot be deleted from {points:,}")
+        resizes = self.edit in ("added", "deleted") or self.procedure.edits.added != self.procedure.edits.deleted
+        if resizes and not self.subject(cloud).whole_scan and getattr(classifier.network, "fixed_points", None):
+            raise WarpcertError(
+                f"the model takes exactly {points} points, so they can only be moved; or use --whole-scan"
+            )
         moves_each = self.deformation.per_point and not self.edit
         if (moves_each or not self.subject(cloud).whole_scan) and points + self.procedure.edits.added > MAX_POINTS:
             raise WarpcertError(f"an attack with {self.deformation.name} takes at most {MAX_POINTS:,} points")
@@ -282,5 +287,5 @@ def attack(
         classifier, taken = Classifier(model, device, batch_size, "float32"), as_cloud(cloud)
         assumptions.check_scale(taken.points, classifier.card, on_purpose=isinstance(cloud, Cloud))
     attacker = Attacker.of(against, Procedure(samples, alpha=alpha, seed=seed), edit, added, deleted, max_size)
-    attacker.check(taken)
+    attacker.check(classifier, taken)
     return attacker.run(classifier, taken)

@@ -22,7 +22,7 @@ class Edit(NamedTuple):
 
     def __call__(self, points: Tensor) -> Tensor:
         if self.deleted:
-            points = points[np.sort(_by_distance(points, self.near)[self.deleted :])]
+            points = points[~_nearest(points, self.near, self.deleted)]
         if self.added:
             new = points[:1].repeat(self.added, 1)  # Any channels after x, y and z are a real point's.
             new[:, :3] = points.new_tensor(self.at)
@@ -30,8 +30,13 @@ class Edit(NamedTuple):
         return points
 
 
-def _by_distance(points: Tensor, place: tuple[float, ...]) -> np.ndarray:
-    return np.square(points[:, :3].numpy() - place).sum(1).argsort(kind="stable")
+def _nearest(points: Tensor, place: tuple[float, ...], count: int) -> np.ndarray:
+    """A mask. Among equals the first rows are taken, so that an audit deletes the same."""
+    distances = np.square(points[:, :3].numpy() - place).sum(1)
+    edge = np.partition(distances, count - 1)[count - 1]
+    chosen = distances < edge
+    chosen[np.flatnonzero(distances == edge)[: count - chosen.sum()]] = True
+    return chosen
 
 
 class Subject(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar, NamedTuple
@@ -10,14 +11,16 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 from scipy.special import ndtri
-from torch import Tensor
+from torch import Tensor, nn
 
 from warpcert.attacks.spaces import Space
 from warpcert.certification.algorithms import prediction_looks
 from warpcert.certification.certificate import Prediction
 from warpcert.certification.groups import predict_clouds
 from warpcert.certification.procedure import Procedure
+from warpcert.checkpoints.graph import Unreadable
 from warpcert.data.cloud import Cloud
+from warpcert.errors import WarpcertError
 from warpcert.inference import Classifier
 from warpcert.inference.randomness import Generators
 from warpcert.models.foreign import in_eval_mode
@@ -31,6 +34,7 @@ TESTS = 5
 _SEARCH, _TEST = 2, 3
 #: The plain network must prefer the new class by this share of its logits' size, however its sums are ordered.
 _CLEAR = 1e-5
+_GRADIENT_DRAWS = 16
 
 
 class Test(NamedTuple):
@@ -78,6 +82,7 @@ class Target(ABC):
         self.generator = np.random.default_rng(np.random.SeedSequence(procedure.seed, spawn_key=(index, _SEARCH)))
         #: Clouds evaluated so far, and the most that may be.
         self.spent, self.budget = 0, math.inf
+        self._differentiable: nn.Module = classifier.network
 
     @property
     def left(self) -> float:
@@ -122,23 +127,26 @@ class Target(ABC):
         self, space: Space, directions: Tensor, sizes: Tensor, ranks: Tensor
     ) -> tuple[np.ndarray, Tensor] | None:
         """Whether each change wins, and its score's gradient by direction. None if the network has no gradients."""
-        network, device, generators = (
-            self.classifier.network,
-            self.classifier.device,
-            Generators(self.classifier.device),
-        )
-        with torch.inference_mode(False), torch.enable_grad(), in_eval_mode(network), true_float32(device):
-            directions = directions.clone().requires_grad_()
-            clouds = torch.cat([batch for batch, _ in self.inputs(space, directions, sizes, 16)])
-            try:
-                with generators.borrowed():
-                    generators.seed(self.spent)
+        device, generators = self.classifier.device, Generators(self.classifier.device)
+        with torch.inference_mode(False), torch.enable_grad(), true_float32(device), generators.borrowed():
+            varied = directions.clone().requires_grad_()
+            clouds = torch.cat([batch for batch, _ in self.inputs(space, varied, sizes, _GRADIENT_DRAWS)])
+            for network in self._networks(clouds.shape[2]):
+                generators.seed(self.spent)
+                # It ran without gradients, so it is they that it cannot take.
+                with suppress(RuntimeError, ValueError), in_eval_mode(network):
                     logits = network(clouds.flatten(0, 1).to(device)).cpu().unflatten(0, clouds.shape[:2])
-                [slopes] = torch.autograd.grad(self._scores(logits, ranks).sum(), directions)
-            except (RuntimeError, ValueError):  # It ran without gradients, so it is they that it cannot take.
-                return None
-        self.spent += clouds.shape[:2].numel()
-        return self._wins(logits.detach().numpy()), slopes.nan_to_num(0, 0, 0)
+                    [slopes] = torch.autograd.grad(self._scores(logits, ranks).sum(), varied)
+                    self.spent += clouds.shape[:2].numel()
+                    self._differentiable = network
+                    return self._wins(logits.detach().numpy()), slopes.nan_to_num(0, 0, 0)
+        return None
+
+    def _networks(self, points: int) -> Iterator[nn.Module]:
+        """An ONNX file has no gradients, but the PointNet that is read from it has."""
+        yield self._differentiable
+        with suppress(WarpcertError, Unreadable):
+            yield self.classifier.pointnet(points).network(self.classifier.device)
 
     def _logits(self, space: Space, directions: Tensor, sizes: Tensor, draws: int) -> np.ndarray:
         found = []

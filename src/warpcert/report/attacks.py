@@ -75,6 +75,8 @@ class Attacks(Series[AttackSettings]):
     def table(self) -> Table:
         """A row for each σ, or for unlabelled objects, for each object and σ."""
         rows = list(map(self._summary, range(len(self.jobs)))) if self.labelled else list(self._object_rows())
+        if not self.settings.sigmas:
+            rows = [{name: cell for name, cell in row.items() if name != "σ"} for row in rows]
         note, inside = attack_sentence(self.settings), int(self.inside.sum())
         if inside and self.settings.guarantee == "input":
             note = f"BROKEN: {inside:,} of the finds lie inside the set that was proved. {note}"
@@ -111,8 +113,7 @@ class Attacks(Series[AttackSettings]):
     def _object_rows(self) -> Iterable[dict[str, str]]:
         for job, sigma in zip(self.jobs, self.sigma_names):
             for record in job.results():
-                cells = {"object": job.objects[record.object].name, "σ": sigma} | self._cells(record)
-                yield cells if self.settings.sigmas else {name: cells[name] for name in cells if name != "σ"}
+                yield {"object": job.objects[record.object].name, "σ": sigma} | self._cells(record)
 
     def _cells(self, record: AttackRecord) -> dict[str, str]:
         cells = {"class": self.class_name(record.prediction)}

@@ -89,7 +89,7 @@ def curves_figure(title: str, footer: str, axes_text: tuple[str, float, str], cu
             end * scale, 100 * share_reaching(curve.radii, end).max(0), ">", color=curve.look["color"], ms=4, zorder=5
         )
     named = [line for line, curve in zip(lines, curves) if curve.label]
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, under_legend / height), "borderaxespad": 0}
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, under_legend / height), "borderaxespad": 0}
     figure.legend(named, labels, fontsize=_SMALL, frameon=False, ncols=columns, labelspacing=0.25, **place)
     axes.set(xlim=(0, at[-1] * scale), ylim=(0, 103), xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 #: In points: the narrowest column and page among the usual two-column styles, and the space around a cell.
 _COLUMN, _PAGE, _PADDING = 225.0, 465.0, 6.0
 _WIDEST_HEADING = 12
+#: Of the characters that are much wider or narrower than a digit or a capital, in points.
+_WIDTHS = {"MW@…": 9.5, "m%&w+=<>#≈": 7.1, "fijlrt .,:;()-": 3.4}
 _ESCAPES = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -26,7 +28,7 @@ _ESCAPES = {
     "†": r"$^\dagger$",
     "‡": r"$^\ddagger$",
     "§": r"$^\S$",
-    "≈": r"$\approx$",
+    "≈": r"$^\approx$",
     "–": "--",
     "…": r"\dots{}",
 }
@@ -40,7 +42,7 @@ def escaped(text: str) -> str:
 
 def _letter(character: str) -> str:
     """pdfLaTeX stops at a character that it does not know."""
-    base, *accents = unicodedata.normalize("NFD", character)
+    base, *accents = list(unicodedata.normalize("NFD", character))
     if not base.isascii():
         return "?"
     return f"\\{_ACCENTS[accents[0]]}{{{base}}}" if accents and accents[0] in _ACCENTS else base
@@ -48,8 +50,9 @@ def _letter(character: str) -> str:
 
 def _width(text: str) -> float:
     """In Computer Modern at 8 points, which is wider than Times."""
-    widths = (9.0 if own in "MWm@%…&" else 7.0 if own.isupper() or own in "w+=<>#≈" else 4.8 for own in text)
-    return sum(widths)
+    return sum(
+        next((width for some, width in _WIDTHS.items() if own in some), 7.1 if own.isupper() else 4.9) for own in text
+    )
 
 
 def _lines(heading: str) -> list[str]:
@@ -97,13 +100,13 @@ def latex_table(
     ]
     kind = "table" if sum(widths) <= _COLUMN else "table*"
     opening = [rf"\begin{{{kind}}}", r"\centering", rf"\caption{{{escaped(caption)}}}", rf"\label{{{label}}}"]
-    style = r"\footnotesize\setlength{\tabcolsep}{3pt}\medskip"
+    style = r"\footnotesize\setlength{\tabcolsep}{3pt}\renewcommand{\arraystretch}{1.2}\medskip"
     body = "\n\\par\\medskip\n".join(_tabular([[row[column] for column in block] for row in cells]) for block in blocks)
     return "\n".join([*opening, style, body, rf"\end{{{kind}}}", ""])
 
 
 def _stacked(lines: Sequence[str]) -> str:
-    return r"\\".join(rf"\strut {escaped(line)}" for line in lines)
+    return r"\\".join(rf"\vphantom{{lg}}{escaped(line)}" for line in lines)
 
 
 def _tabular(cells: Sequence[Sequence[str]]) -> str:

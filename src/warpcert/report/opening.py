@@ -10,7 +10,7 @@ from warpcert.report.attacks import Attacks
 from warpcert.report.series import Series
 from warpcert.report.sweep import Sweep
 from warpcert.report.verification import Verification
-from warpcert.report.wording import amount, asked_text, edits_text, guarantee_sentence
+from warpcert.report.wording import amount, asked_text, edits_text, guarantee_sentence, radius_unit
 from warpcert.runs.commands import command_for
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import grouped
@@ -87,7 +87,7 @@ def _certified_sentence(sweep: Sweep) -> str:
         return f"{sentence} at {asked_text(settings)}{edits_text(settings)}."
     if not len(radii):
         return f"{sentence}."
-    radius = amount(radii[len(radii) // 2], settings.unit, proved=True)
+    radius = amount(radii[len(radii) // 2], settings.unit, proved=True) + radius_unit(settings)
     return (
         f"{sentence}. At least half of those have a radius of {radius} or more."
         if radii[1:].size
@@ -127,7 +127,7 @@ def _limits(
         made = sum(sweep.radii.size for sweep in sweeps)
         wrong = sum(sweep.radii.size * sweep.settings.procedure.alpha for sweep in sweeps)
         yield (
-            "A certificate is about the smoothed classifier, which `warpcert predict` runs, not the network by itself. "
+            "A certificate is about the smoothed classifier, which warpcert predict runs, not the network by itself. "
             f"Certificates are statistical: of the {made:,} tried here, at most {wrong:.2g} are expected to be wrong."
         )
         yield "A radius is a lower bound. An object without one is not known to be fragile."

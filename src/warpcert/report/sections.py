@@ -126,12 +126,12 @@ def _every_object(every: Sequence[Series[Any]]) -> Section:
                     rows.setdefault(key, {})[len(header)] = cell
                 header.append(heading)
         lines = [
-            [name, str(index), label, *(cells.get(column, "") for column in range(len(header)))]
+            [name, *(cells.get(column, "") for column in range(len(header))), label, str(index)]
             for (index, name, label), cells in sorted(rows.items())
         ]
         title = f"{group[0].subject} on {group[0].settings.labels.dataset}"
-        note = "Certificates are at each model's best single σ; `warpcert export` writes them all."
-        section.tables.append(Table(title, ["object", "index", "label", *header], lines, note))
+        note = "Certificates are at each model's best single σ; warpcert export writes them all."
+        section.tables.append(Table(title, ["object", *header, "label", "index"], lines, note))
     return section
 
 

@@ -10,7 +10,8 @@ from rich.cells import cell_len
 from warpcert.progress import printable
 from warpcert.report.latex import column_blocks, latex_table
 
-_WIDEST_CELL, _WIDEST_LINE = 44, 120
+#: In characters.
+_WIDEST_CELL, _WIDEST_LINE, _WIDEST_IN_PRINT = 56, 120, 32
 
 
 class Table(NamedTuple):
@@ -61,8 +62,7 @@ class Table(NamedTuple):
 
     def latex(self, label: str = "tab:acr") -> str:
         """It needs no package, and fits a two-column page."""
-        rows = [[shortened(cell, _WIDEST_CELL) for cell in row] for row in self.rows]
-        header = [shortened(cell, _WIDEST_CELL) for cell in self.header]
+        header, *rows = ([shortened(cell, _WIDEST_IN_PRINT) for cell in row] for row in [self.header, *self.rows])
         return latex_table(one_line(f"{self.title}. {self.note}"), label, header, rows, self.bold, self.keys or 1)
 
 

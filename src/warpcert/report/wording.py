@@ -52,11 +52,19 @@ def unit_text(part: Part, settings: Settings) -> str:
     return "".join(f" {word}" for word in words if word)
 
 
+def radius_unit(settings: Settings) -> str:
+    """The same for a radius. One over several parts has no unit of its own."""
+    return "" if settings.parts[1:] else unit_text(settings.parts[0], settings)
+
+
 def axis_label(settings: NoiseSettings) -> str:
-    unit = " degrees" if settings.unit == "rad" else ""
-    if len(settings.parts) == 1:
-        unit += unit_text(settings.parts[0], settings)
+    unit = (" degrees" if settings.unit == "rad" else "") + radius_unit(settings)
     return f"{settings.deformation} radius{',' if unit else ''}{unit}{_NORMS[settings.norm]}"
+
+
+def _measured(settings: NoiseSettings) -> str:
+    unit = radius_unit(settings)
+    return f"{' in' if unit and settings.unit == 'length' else ''}{unit}{_NORMS[settings.norm]}"
 
 
 def edits_text(settings: NoiseSettings) -> str:
@@ -88,9 +96,7 @@ def asked_text(settings: CertifySettings) -> str:
 def _covered(settings: CertifySettings) -> str:
     parts, asked = settings.parts, settings.procedure.radius
     if not asked:
-        unit = unit_text(parts[0], settings) if len(parts) == 1 else ""
-        measured = f" in{unit}" if settings.unit == "length" else unit
-        return f"{settings.deformation} within its radius{measured}{_NORMS[settings.norm]}"
+        return f"{settings.deformation} within its radius{_measured(settings)}"
     ranges = [
         f"{part.name} of up to {amount(size, part.unit, proved=True)}{unit_text(part, settings)}{_NORMS[noise.norm]}"
         for part, noise, size in zip(parts, settings.noises, asked)
@@ -154,9 +160,7 @@ def attack_sentence(settings: AttackSettings) -> str:
     if settings.edit:
         size = f"the number of points {settings.edit}"
     else:
-        unit = unit_text(settings.parts[0], settings) if len(settings.parts) == 1 else ""
-        size = f"that of the {settings.deformation}{f' in{unit}' if settings.unit == 'length' else unit}"
-        size += _NORMS[settings.norm] + edits_text(settings)
+        size = f"that of the {settings.deformation}{_measured(settings)}{edits_text(settings)}"
     proof = "The network itself gives the other class at each find."
     if settings.sigmas:
         proof = f"Fresh votes confirmed each find; it is wrong with probability at most {settings.procedure.alpha:.3g}."

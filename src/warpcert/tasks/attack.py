@@ -53,7 +53,7 @@ class FindAttacks(Task):
 
     def check(self, classifier: Classifier, data: Dataset) -> None:
         for cloud in data.clouds:
-            self.attacker.check(cloud, self.among)
+            self.attacker.check(classifier, cloud, self.among)
 
     def settings(self, **shared: Any) -> AttackSettings:
         attacker = self.attacker
@@ -64,8 +64,9 @@ class FindAttacks(Task):
             shared = {own.name: getattr(smoothed, own.name) for own in fields(NoiseSettings)}
         else:
             shared |= {"smoothing": "none", "protocol": "default", "guarantee": "input", "noises": (), "sigmas": ()}
+        shared |= {"norm": attacker.norm, "procedure": attacker.procedure}
         return AttackSettings(
-            **shared | {"norm": attacker.norm, "procedure": attacker.procedure},
+            **shared,
             edit=attacker.edit,
             max_size=attacker.max_size,
             against=self.against.digest if self.against else None,
