@@ -9,6 +9,8 @@ from warpcert.deformations import DEFORMATIONS
 
 COMPOSITIONS = ["twisting+tapering+rotation-z", "rotation-xyz+jitter"]
 OBJECTS = 20
+#: Under wider noise about z the smoothed class hardly depends on the angle, and there is nothing to find.
+WIDEST_TURN = 0.5
 
 
 def cpu_timed(function, *arguments):
@@ -61,9 +63,10 @@ def attack_smoothed(inputs):
         "in CPU time",
     )
     for name in [*DEFORMATIONS, *COMPOSITIONS]:
-        sweep = wc.sweep(network, tuning, name, samples=200, selection_samples=20, device=inputs.device)
-        # Where every rotation is certified, there is nothing to find.
-        sigma = sweep.sigmas[(sweep.radii.mean(0) * (sweep.radii != np.pi).all(0)).argmax()]
+        grid = [sigma for sigma in wc.sigma_grid(name) if name != "rotation-z" or sigma[0] < WIDEST_TURN]
+        sigma = wc.sweep(
+            network, tuning, name, grid, samples=200, selection_samples=20, device=inputs.device
+        ).best_sigma
         smoothed = wc.SmoothedClassifier(network, wc.smoothing_for(name, sigma), device=inputs.device)
         clouds, seconds, certificates = zip(*_certified(smoothed, data.clouds, data.labels))
         spent, finds = zip(*(cpu_timed(wc.attack, smoothed, cloud) for cloud in clouds))

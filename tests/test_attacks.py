@@ -16,6 +16,7 @@ from warpcert.attacks import attacker, targets
 from warpcert.attacks.search import Ray
 from warpcert.deformations import DEFORMATIONS
 from warpcert.smoothing import regions
+from warpcert.verification import Verdict, Verifier
 
 CLOUD = torch.tensor([[0.6, 0.1, 0.5], [-0.3, 0.4, 0.1], [0.0, -0.5, -0.4], [-0.3, 0.0, -0.2]])
 WEIGHTS = torch.tensor([[1.0, 2, -1], [0.5, -1, 0], [2, 0, 1], [-1, 1, 0.5]])
@@ -194,7 +195,7 @@ def test_a_run_is_attacked_beside_itself_and_read_with_its_attacks(cli, scan):
     assert Path("run.db").read_bytes() == before and list(wc.load_results("run.db").records())[1:] == json.loads(
         json.dumps(records)
     )
-    [answer] = cli("predict found/0-chair.npy-job-1.ply --model pointnet --run run.db --json").records
+    [answer] = cli("predict found/0-chair.npy-added-0.05.ply --model pointnet --run run.db --json").records
     assert answer["prediction"] == records[1]["attacked_class"]
     assert (
         cli("audit run.db --model pointnet").code == cli("export run.db --out rows.csv").code == cli(certify).code == 0
@@ -235,15 +236,14 @@ def test_a_find_inside_a_parameter_guarantee_is_told_and_breaks_nothing(cli, mon
     ["--deformation rotation-x", "--jitter 0.0001", "--deformation rotation-xz --bound 0:1deg --jitter 0.0001"],
 )
 def test_exact_verdicts_stand_and_one_that_was_not_earned_falls(cli, scan, monkeypatch, question):
-    from warpcert.verification import Verdict, Verifier
-
-    cli(f"verify chair.npy {SMALL} {question} --out run.db")
-    [record] = cli(f"attack {SMALL} --run run.db --json").records
+    model = "--model pointnet --points 6"
+    cli(f"verify chair.npy {model} {question} --out run.db")
+    [record] = cli(f"attack {model} --run run.db --json").records
     assert record["size"] > (record["certified_radius"] or 0) and not record["inside_certified_set"]
 
     def careless(self, search):
         return Verdict("proved", search.label, self.question.ranges, float(self.high.max()), None, None, 0)
 
     monkeypatch.setattr(Verifier, "_verdict", careless)
-    cli(f"verify chair.npy {SMALL} {question.replace('0.0001', '0.2')} --budget 1 --out careless.db")
-    assert cli(f"attack {SMALL} --run careless.db").code == 4
+    cli(f"verify chair.npy {model} {question.replace('0.0001', '0.2')} --budget 1 --out careless.db")
+    assert cli(f"attack {model} --run careless.db").code == 4

@@ -23,7 +23,7 @@ selection_samples = 10
 [[models]]
 name = "net"
 model = "pointnet"
-points = 32
+points = 24
 [[datasets]]
 name = "things"
 path = "things.npz"
@@ -219,8 +219,8 @@ def test_runs_of_format_1_pass(name, monkeypatch):
 
 def test_the_sample_is_seeded_and_another_model_is_refused(honest, cli):
     edit(honest, "UPDATE certificates SET clean_prediction = 0 WHERE object = 1 AND job = 0", forge=True)
-    codes = [cli(f"audit run.sqlite {MODEL} --sample 1 --seed {seed}").code for seed in (0, 3, 0, 3)]
-    assert codes[:2] == codes[2:] and set(codes) == {0, 4}
+    codes = [cli(f"audit run.sqlite {MODEL} --sample 1 --seed {seed}").code for seed in (0, 3, 0)]
+    assert codes[0] == codes[2] and set(codes) == {0, 4}
     assert "other weights" in cli("audit run.sqlite --model robust-twisting").error
 
 

@@ -13,7 +13,6 @@ from warpcert.errors import WarpcertError
 if TYPE_CHECKING:
     from warpcert.report import Results
     from warpcert.specs import DataSpec
-    from warpcert.study.jobs import Job
 
 log = logging.getLogger(__name__)
 
@@ -101,25 +100,25 @@ def attack(
         output.show("\n\n".join(str(series.table()) for series in results.attacks))
     if files:
         _save(jobs, results, files, inputs)
+        log.info(f"Each find is saved in {save}.")
     if run:
         log.info(f"Stored in {where.out}.")
     output.require_unbroken(results)
 
 
-def _cloud_files(jobs: list["Job"], folder: Path, inputs: list[Any]) -> list[dict[int, Path]]:
+def _cloud_files(jobs: list[Any], folder: Path, inputs: list[Any]) -> list[dict[int, Path]]:
     """For each job and object. Every name is checked before the work starts."""
     from warpcert.report.export import CLOUD, cloud_file
+    from warpcert.report.wording import file_name
 
     folder.mkdir(parents=True, exist_ok=True)
-    files = []
-    for number, job in enumerate(jobs):
-        suffix = f"-job-{number}" if jobs[1:] else ""
-        files.append(
-            {
-                index: cloud_file(folder, index, own.name, suffix)
-                for index, own in zip(job.data.indices, job.data.clouds)
-            }
-        )
+    files, taken = [], set[str]()
+    for job in jobs:
+        attacker = job.task.attacker
+        sigmas = [f"{sigma:.3g}" for sigma in attacker.smoothing.sigmas] if attacker.smoothing else []
+        kind = file_name("-".join([attacker.edit or attacker.deformation.name, *sigmas]), taken)
+        names = zip(job.data.indices, (cloud.name for cloud in job.data.clouds))
+        files.append({index: cloud_file(folder, index, name, f"-{kind}" if jobs[1:] else "") for index, name in names})
         for path in files[-1].values():
             CLOUD.check(path, inputs)
     return files
@@ -133,4 +132,3 @@ def _save(jobs: list[Any], results: "Results", files: list[dict[int, Path]], inp
         for record in stored.results():
             if record.size is not None:
                 save_cloud(job.task.changed_points(clouds[record.object], record), paths[record.object], inputs)
-                log.info(f"Saved {paths[record.object]}: {stored.name_of(record)}")
