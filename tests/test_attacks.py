@@ -207,27 +207,31 @@ def test_a_run_is_attacked_beside_itself_and_read_with_its_attacks(cli, scan):
     assert cli(f"{certify} --seed 1").code == 0 and not wc.load_results("run.db").attacks
 
 
-@pytest.mark.parametrize(("name", "sigma"), [("translation", "0.01"), ("translation+jitter", "0.01+0.0001")])
-def test_a_radius_formula_that_is_too_generous_fails_loudly(cli, monkeypatch, name, sigma):
-    """In the composition the smallest change is by jitter, and is outside the set. Only a translation is inside."""
+@pytest.fixture
+def overclaimed(cli, monkeypatch):
+    """Certify the linear classifier with a radius formula that is too generous, and attack that run."""
     np.save("cloud.npy", CLOUD.numpy())
     shutil.copy(__file__, "linear.py")
     monkeypatch.setattr(regions, "gaussian_budget", lambda bounds: 12.0)
-    model = "--model linear:Linear --points 4"
-    cli(f"certify cloud.npy {model} --no-normalize --deformation {name} --sigma {sigma} --out run.db")
-    outcome = cli(f"attack {model} --run run.db")
+
+    def attack(noise):
+        cli(f"certify cloud.npy --model linear:Linear --points 4 --no-normalize {noise} --out run.db")
+        return cli("attack --model linear:Linear --points 4 --run run.db")
+
+    return attack
+
+
+@pytest.mark.parametrize(("name", "sigma"), [("translation", "0.01"), ("translation+jitter", "0.01+0.0001")])
+def test_a_radius_formula_that_is_too_generous_fails_loudly(cli, overclaimed, name, sigma):
+    """In the composition the smallest change is by jitter, and is outside the set. Only a translation is inside."""
+    outcome = overclaimed(f"--deformation {name} --sigma {sigma}")
     assert outcome.code == 4 and "BROKEN" in outcome.out and "object 0 (cloud.npy)" in outcome.err
     assert cli("audit run.db").code == cli("report run.db --page-only").code == 4
     assert "broke" in Path("report.html").read_text()
 
 
-def test_a_find_inside_a_parameter_guarantee_is_told_and_breaks_nothing(cli, monkeypatch):
-    np.save("cloud.npy", CLOUD.numpy())
-    shutil.copy(__file__, "linear.py")
-    monkeypatch.setattr(regions, "gaussian_budget", lambda bounds: 30.0)
-    model = "--model linear:Linear --points 4"
-    cli(f"certify cloud.npy {model} --no-normalize --deformation affine --protocol paper --sigma 0.01 --out run.db")
-    outcome = cli(f"attack {model} --run run.db")
+def test_a_find_inside_a_parameter_guarantee_is_told_and_breaks_nothing(overclaimed):
+    outcome = overclaimed("--deformation affine --protocol paper --sigma 0.01")
     assert outcome.code == 0 and "which the parameter guarantee does not rule out" in outcome.out
 
 

@@ -11,7 +11,7 @@ from warpcert.attacks.attacker import NO_DEFORMATION, Attacker
 from warpcert.data.cloud import Cloud
 from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
-from warpcert.deformations import Deformation, deformation_for, known_deformation
+from warpcert.deformations import DEFORMATIONS, PAPER_NAMES, Deformation, deformation_for
 from warpcert.deformations.deformation import compose
 from warpcert.errors import WarpcertError, blame
 from warpcert.inference import Classifier
@@ -50,8 +50,11 @@ class Given:
     def deformation_of(self, settings: Settings) -> Deformation | None:
         if isinstance(settings, VerifySettings) and not settings.ranges:
             return STILL
-        own = {part.name: part for part in (NO_DEFORMATION, *(self.deformation.components if self.deformation else ()))}
-        parts = [known for part in settings.parts if (known := known_deformation(part.name) or own.get(part.name))]
+        given = (NO_DEFORMATION, *(self.deformation.components if self.deformation else ()))
+        # Format 1 kept one digest at most, and had only the paper's deformations built in: any other name is a user's.
+        built_in = DEFORMATIONS if settings.geometry[1:] else {name: DEFORMATIONS[name] for name in PAPER_NAMES}
+        known = built_in | {part.name: part for part in given}
+        parts = [known[part.name] for part in settings.parts if part.name in known]
         if len(parts) < len(settings.parts):
             return None
         return compose(parts) if len(parts) > 1 else parts[0]
