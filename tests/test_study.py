@@ -93,7 +93,7 @@ def test_a_kill_inside_a_transaction_leaves_no_part_of_it(expected, cli):
 
 def test_a_full_disk_loses_nothing(expected, cli):
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (52_000, 52_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (68_000, 68_000))
 
     result = subprocess.run(COMMAND, preexec_fn=small_disk, capture_output=True, text=True)
     assert result.returncode == 2 and "disk may be full" in result.stderr and "Traceback" not in result.stderr
