@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import commands, headline, host, method, networks, own, scans
+from benchmarks import attacks, commands, headline, host, method, networks, own, scans
 from benchmarks.common import Inputs, machine, show
 from warpcert.ops.devices import choose_device
 
@@ -22,6 +22,8 @@ SECTIONS = {
             method.verify_several,
         ),
         *(own.own_pointnet, own.own_others, own.jitter),
+        *(attacks.attack_exact, attacks.attack_smoothed, attacks.attack_edits),
+        *(scans.scan_accuracy, scans.scan_sizes, scans.scan_costs, scans.scan_halves),
         *(commands.commands, commands.report),
     )
 }

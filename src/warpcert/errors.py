@@ -14,6 +14,10 @@ class WarpcertError(ValueError):
     """Input that warpcert cannot use. The message names the cause in one line."""
 
 
+class Mismatch(WarpcertError):
+    """Results that their evidence contradicts: an edited run, a failed repeat, or a broken certificate."""
+
+
 def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
     """Return `known[name]`, or refuse and suggest the nearest name."""
     if name in known:
@@ -47,6 +51,8 @@ def blame(source: object) -> Iterator[None]:
     """Name the source in any error. Readers raise all kinds on a damaged file."""
     try:
         yield
+    except Mismatch:
+        raise
     except WarpcertError as error:
         raise WarpcertError(str(error) if str(error).startswith(str(source)) else f"{source}: {error}") from error
     except Exception as error:

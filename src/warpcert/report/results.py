@@ -6,12 +6,15 @@ from typing import Any
 
 import pandas as pd
 
+from warpcert.report.attacks import attacks_of
 from warpcert.report.comparison import acr_table, comparable, sweeps_of
+from warpcert.report.opening import Opening
 from warpcert.report.tables import Table
 from warpcert.report.verification import Verification
+from warpcert.runs.checks import broken_proofs
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import read_runs
-from warpcert.runs.settings import CertifySettings, Settings, VerifySettings
+from warpcert.runs.settings import AttackSettings, CertifySettings, Settings, VerifySettings
 
 
 class Results:
@@ -20,9 +23,12 @@ class Results:
     def __init__(self, jobs: Iterable[StoredJob[Any]], missing: Sequence[str] = ()) -> None:
         self.jobs = list(jobs)
         #: What the runs should hold and do not, in words.
-        self.missing = [*missing, *filter(None, map(_shortfall, self.jobs))]
+        self.missing = [*missing, *(job.shortfall for job in self.jobs if job.shortfall)]
         self.sweeps = sweeps_of(started(self.jobs, CertifySettings))
         self.verifications = [Verification([job]) for job in started(self.jobs, VerifySettings)]
+        self.attacks = attacks_of(started(self.jobs, AttackSettings))
+        #: Each proof that an attack contradicts, in words.
+        self.broken = [line for job in self.jobs for line in broken_proofs(job)]
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The objects that `--json` prints."""
@@ -34,7 +40,7 @@ class Results:
         return pd.DataFrame(self.records())
 
     def acr_tables(self) -> list[Table]:
-        """One for each dataset and way of voting."""
+        """Models by deformations: one for each dataset and way of voting."""
         return list(map(acr_table, comparable(self.sweeps)))
 
     def plots(self, alphas: Sequence[float] = ()) -> dict[str, Any]:
@@ -45,7 +51,7 @@ class Results:
         """
         from warpcert.report.sections import sections  # Matplotlib is slow to import.
 
-        parts = sections(self.sweeps, self.verifications, alphas)
+        parts = sections(self.sweeps, self.verifications, self.attacks, alphas)
         return {picture.name: picture.draw() for section in parts for picture in section.figures}
 
     def save_report(self, path: str | Path, figures: str | Path | None = None, alphas: Sequence[float] = ()) -> None:
@@ -59,8 +65,9 @@ class Results:
         from warpcert.report.page import write_report
         from warpcert.report.sections import sections
 
-        parts = sections(self.sweeps, self.verifications, alphas)
-        write_report(parts, self.acr_tables(), self.missing, Path(path), Path(figures) if figures else None)
+        parts = sections(self.sweeps, self.verifications, self.attacks, alphas)
+        opening = Opening.of(self.sweeps, self.verifications, self.attacks, self.missing, self.broken)
+        write_report(opening, parts, self.acr_tables(), Path(path), Path(figures) if figures else None)
 
 
 def load_results(*runs: str | Path) -> Results:
@@ -74,11 +81,3 @@ def load_results(*runs: str | Path) -> Results:
 
 def started(jobs: Iterable[StoredJob[Any]], kind: type[Settings]) -> list[StoredJob[Any]]:
     return [job for job in jobs if isinstance(job.settings, kind) and len(job.rows)]
-
-
-def _shortfall(job: StoredJob[Any]) -> str | None:
-    settings, done = job.settings, job.rows["object"].nunique()
-    if not settings.objects or done >= settings.objects:
-        return None
-    what = f"{settings.kind} {settings.deformation}, {settings.labels.model} on {settings.labels.dataset}"
-    return f"{what}: {settings.objects - done:,} of {settings.objects:,} objects are missing"

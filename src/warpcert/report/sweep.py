@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from warpcert.errors import WarpcertError
 from warpcert.report.series import Series, share_reaching
 from warpcert.report.tables import Table
 from warpcert.report.wording import (
+    CEILING,
     amount,
     asked_text,
     axis_label,
@@ -23,10 +24,10 @@ from warpcert.report.wording import (
     sigma_text,
 )
 from warpcert.runs.jobs import StoredJob
+from warpcert.runs.scoring import Scorer
 from warpcert.runs.settings import CertifySettings
-from warpcert.smoothing.confidence import Bounds, bounds_from_votes
+from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.edits import MostEdits, most_edits
-from warpcert.smoothing.regions import Extent
 from warpcert.units import Numbers, numbers
 
 if TYPE_CHECKING:
@@ -35,12 +36,24 @@ if TYPE_CHECKING:
 _RESAMPLES = 400
 
 
+class Difference(NamedTuple):
+    value: float
+    #: A paired 95% interval.
+    low: float
+    high: float
+    objects: int
+
+
 class Sweep(Series[CertifySettings]):
     """Certificates over a σ grid. Arrays are (objects, σ)."""
 
     @cached_property
     def sigmas(self) -> list[tuple[float, ...]]:
         return [sigma for job in self.jobs for sigma in job.settings.sigmas]
+
+    @cached_property
+    def sigma_names(self) -> list[str]:
+        return [sigma_text(sigma, self.settings) for sigma in self.sigmas]
 
     @cached_property
     def radii(self) -> np.ndarray:
@@ -94,20 +107,44 @@ class Sweep(Series[CertifySettings]):
 
     @cached_property
     def acr(self) -> float:
-        """The area under the envelope: at each rank, the largest radius that any σ has there."""
-        return float(np.sort(self.radii, 0).max(1).mean())
+        """The area under the envelope."""
+        return _area(self.radii)
 
     @cached_property
     def acr_interval(self) -> tuple[float, float]:
         """95%, by resampling the objects."""
-        count, order = len(self.radii), self.radii.T.argsort(1)
-        ranked, generator = np.take_along_axis(self.radii.T, order, 1).ravel(), np.random.default_rng(0)
-        areas = []
-        for _ in range(_RESAMPLES):
-            copies = np.bincount(generator.integers(count, size=count), minlength=count)
-            areas.append(ranked.repeat(copies[order].ravel()).reshape(-1, count).max(0).mean())
-        low, high = np.quantile(areas, [0.025, 0.975])
-        return float(low), float(high)
+        return _interval(self._resampled)
+
+    @cached_property
+    def _resampled(self) -> np.ndarray:
+        return _resampled_areas(self.radii)
+
+    def acr_minus(self, other: "Sweep") -> Difference | None:
+        """This ACR minus another's, on the objects that both have; None if there are none.
+
+        Args:
+            other: Its objects are resampled together with these, so that their own spread cancels.
+        """
+        if self.keys == other.keys:
+            return Difference(self.acr - other.acr, *_interval(self._resampled - other._resampled), len(self.keys))
+        common = set(self.keys) & set(other.keys)
+        if not common:
+            return None
+        ours, theirs = (sweep.radii[[key in common for key in sweep.keys]] for sweep in (self, other))
+        spread = _interval(_resampled_areas(ours) - _resampled_areas(theirs))
+        return Difference(_area(ours) - _area(theirs), *spread, len(common))
+
+    @cached_property
+    def at_ceiling(self) -> np.ndarray:
+        """For each σ: its curve ends at a unanimous vote, so more samples would take it farther."""
+        if self.asked or not self.settings.has_evidence:
+            return np.zeros(len(self.sigmas), bool)
+        ends, unanimous = self.radii.max(0), self._column("votes") == self._column("samples")
+        return (unanimous & (self.radii == ends)).any(0) & (ends > 0) & (ends != np.pi)  # π is every rotation.
+
+    @property
+    def envelope_at_ceiling(self) -> bool:
+        return bool(self.at_ceiling[self.radii.max(0).argmax()])
 
     @cached_property
     def best_level(self) -> int:
@@ -158,7 +195,9 @@ class Sweep(Series[CertifySettings]):
         for name, counts in self.most_edits.items():
             medians = [np.median(own[right]) if right.any() else 0 for own, right in zip(counts.T, self.radii.T > 0)]
             columns[name] = [*(f"{int(median):,}" for median in medians), ""]
-        names = list(map(sigma_text, self.sigmas))
+        names = [f"{name} ‡" if is_capped else name for name, is_capped in zip(self.sigma_names, self.at_ceiling)]
+        if self.at_ceiling.any():
+            note += f" ‡ {CEILING}"
         if len(names) > 1:
             names[self.best_level] += " (best)"
             names.append("envelope")  # Only curves have a cell for it.
@@ -166,6 +205,18 @@ class Sweep(Series[CertifySettings]):
         return Table(
             self.title, ["σ", *columns], rows, note + self._scan_units() + self._edits_note("The median certified scan")
         )
+
+    def object_cells(self) -> dict[str, list[str]]:
+        level, unit = self.best_level, self.settings.unit
+        radii = self._column("radius")[:, level]
+        cells = ("yes" if self.asked else amount(radius, unit, proved=True) for radius in radii.tolist())
+        heading = (
+            f"{self.label}, σ = {self.sigma_names[level]}: {asked_text(self.settings) if self.asked else 'radius'}"
+        )
+        described = self._or_wrong(cells, self._column("candidate")[:, level])
+        return {
+            heading: [cell if radius else "no" if self.asked else "abstains" for cell, radius in zip(described, radii)]
+        }
 
     def _answers(self) -> dict[str, list[str]]:
         return {
@@ -205,9 +256,7 @@ class Sweep(Series[CertifySettings]):
         """Each object at its best σ, which is sound because α was divided among them."""
         best = {index: self.sigmas[level] for index, level in zip(self.indices.tolist(), self.radii.argmax(1))}
         rows = [self._cells(record) for record in self.records() if numbers(record["sigma"]) == best[record["index"]]]
-        return Table(
-            self.title, list(rows[0]), [list(row.values()) for row in rows], note + self._edits_note("Each scan")
-        )
+        return Table.of(self.title, rows, note + self._edits_note("Each scan"))
 
     def _cells(self, record: dict[str, Any]) -> dict[str, str]:
         settings = self.settings
@@ -224,13 +273,13 @@ class Sweep(Series[CertifySettings]):
             cells[f"{part.name} alone"] = amount(radius, part.unit, proved=True)
         if settings.whole_scan:
             cells |= {name: f"{record[f'most_{name}']:,}" for name in MostEdits._fields}
-        return cells | {"σ": sigma_text(numbers(record["sigma"]))}
+        return cells | {"σ": sigma_text(numbers(record["sigma"]), settings)}
 
     def plot(self) -> "Figure":
         """Each σ's curve, dashed, under their envelope."""
         from warpcert.report import figures  # Matplotlib is slow to import.
 
-        curves = figures.curves_by_sigma(self.radii, list(map(sigma_text, self.sigmas)), self.best_level)
+        curves = figures.curves_by_sigma(self.radii, self.sigma_names, self.best_level, self.envelope_at_ceiling)
         return figures.curves_figure(self.title, conditions(self.settings), self.axes(), curves)
 
     def axes(self) -> tuple[str, float, str]:
@@ -239,22 +288,32 @@ class Sweep(Series[CertifySettings]):
         return axis_label(self.settings), scale_of(self.settings.unit), share
 
 
+def _area(radii: np.ndarray) -> float:
+    """At each rank, the envelope has the largest radius that any σ has there."""
+    return float(np.sort(radii, 0).max(1).mean())
+
+
+def _resampled_areas(radii: np.ndarray) -> np.ndarray:
+    """The resamples depend on the number of objects alone, so those of two sweeps are paired."""
+    count, order = len(radii), radii.T.argsort(1)
+    ranked, generator = np.take_along_axis(radii.T, order, 1).ravel(), np.random.default_rng(0)
+    areas = []
+    for _ in range(_RESAMPLES):
+        copies = np.bincount(generator.integers(count, size=count), minlength=count)
+        areas.append(ranked.repeat(copies[order].ravel()).reshape(-1, count).max(0).mean())
+    return np.array(areas)
+
+
+def _interval(resampled: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return float(low), float(high)
+
+
 def _rescored(job: StoredJob[CertifySettings], alpha: float) -> StoredJob[CertifySettings]:
-    settings, rows = job.settings, job.rows
-    regions = [settings.region(level) for level in range(settings.levels)]
-
-    @cache
-    def extent_of(index: int) -> Extent:
-        return settings.extent(job.objects[index]) if regions[0].depends_on_cloud else Extent(1, 1.0, 1.0)
-
-    bounds_of = cache(
-        lambda votes, rivals: bounds_from_votes(votes, rivals, settings.procedure.samples, alpha, settings.protocol)
-    )
-    radius_of = cache(lambda level, bounds, extent: regions[level].radius(bounds, extent))
-    bounds = list(map(bounds_of, rows["votes"].tolist(), rows["rival_votes"].tolist()))
-    radii = list(map(radius_of, rows["level"].tolist(), bounds, map(extent_of, rows["object"].tolist())))
-    rows = rows.assign(p_lower=[bound.top for bound in bounds], p_rival=[bound.rival for bound in bounds], radius=radii)
-    return StoredJob(replace(settings, procedure=replace(settings.procedure, alpha=alpha)), job.objects, rows)
+    settings, columns = job.settings, ("object", "level", "votes", "rival_votes", "samples")
+    scores = map(Scorer(job, alpha).score, *(job.rows[name].tolist() for name in columns))
+    rows = job.rows.assign(**dict(zip(("p_lower", "p_rival", "radius"), zip(*scores))))
+    return replace(job, settings=replace(settings, procedure=replace(settings.procedure, alpha=alpha)), rows=rows)
 
 
 def _percents(shares: np.ndarray) -> list[str]:

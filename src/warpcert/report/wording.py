@@ -4,11 +4,18 @@ import math
 import re
 from collections.abc import Sequence
 
-from warpcert.runs.settings import CertifySettings, Part, Settings
-from warpcert.smoothing.regions import Free
+from warpcert.runs.settings import AttackSettings, CertifySettings, NoiseSettings, Part, Settings
+from warpcert.smoothing.regions import Cap, Free
 from warpcert.units import Unit
 
-_NORMS = {"abs": "", "l1": " (ℓ1 norm)", "l2": " (ℓ2 norm)", "angle": " (about any axis)", "each": " (for each point)"}
+_NORMS = {
+    "abs": "",
+    "l1": " (ℓ1 norm)",
+    "l2": " (ℓ2 norm)",
+    "angle": " (about any axis)",
+    "each": " (for each point)",
+}
+CEILING = "The curve ends at the ceiling that σ and the number of samples set, not at the model's limit."
 
 
 def scale_of(unit: Unit) -> float:
@@ -25,8 +32,18 @@ def amount(value: float, unit: Unit, proved: bool = False) -> str:
     return f"{float(f'{shown:.3g}'):g}{'°' if unit == 'rad' else ''}"
 
 
-def sigma_text(sigma: Sequence[float]) -> str:
-    return "+".join(f"{part:.3g}" for part in sigma)
+def interval_text(low: float, high: float, unit: Unit) -> str:
+    return f"{amount(low, unit)} to {amount(high, unit)}"
+
+
+def sigma_text(sigma: Sequence[float], settings: NoiseSettings) -> str:
+    """The numbers are those that `--sigma` takes, so an angle's stays in radians."""
+    regions = [noise.region for noise in settings.noises] or [""] * len(sigma)
+    units = {"rad": " rad", "length": f" {settings.length_unit}", "ratio": ""}
+    return " + ".join(
+        f"{value:.3g}{' (quaternion)' if region == Cap.name else units[part.unit]}"
+        for value, part, region in zip(sigma, settings.parts, regions)
+    )
 
 
 def unit_text(part: Part, settings: Settings) -> str:
@@ -35,14 +52,22 @@ def unit_text(part: Part, settings: Settings) -> str:
     return "".join(f" {word}" for word in words if word)
 
 
-def axis_label(settings: CertifySettings) -> str:
-    unit = " degrees" if settings.unit == "rad" else ""
-    if len(settings.parts) == 1:
-        unit += unit_text(settings.parts[0], settings)
+def radius_unit(settings: Settings) -> str:
+    """The same for a radius. One over several parts has no unit of its own."""
+    return "" if settings.parts[1:] else unit_text(settings.parts[0], settings)
+
+
+def axis_label(settings: NoiseSettings) -> str:
+    unit = (" degrees" if settings.unit == "rad" else "") + radius_unit(settings)
     return f"{settings.deformation} radius{',' if unit else ''}{unit}{_NORMS[settings.norm]}"
 
 
-def edits_text(settings: CertifySettings) -> str:
+def _measured(settings: NoiseSettings) -> str:
+    unit = radius_unit(settings)
+    return f"{' in' if unit and settings.unit == 'length' else ''}{unit}{_NORMS[settings.norm]}"
+
+
+def edits_text(settings: NoiseSettings) -> str:
     edits = settings.procedure.edits
     return f" with {edits.added:,} added and {edits.deleted:,} deleted" if any(edits) else ""
 
@@ -71,9 +96,7 @@ def asked_text(settings: CertifySettings) -> str:
 def _covered(settings: CertifySettings) -> str:
     parts, asked = settings.parts, settings.procedure.radius
     if not asked:
-        unit = unit_text(parts[0], settings) if len(parts) == 1 else ""
-        measured = f" in{unit}" if settings.unit == "length" else unit
-        return f"{settings.deformation} within its radius{measured}{_NORMS[settings.norm]}"
+        return f"{settings.deformation} within its radius{_measured(settings)}"
     ranges = [
         f"{part.name} of up to {amount(size, part.unit, proved=True)}{unit_text(part, settings)}{_NORMS[noise.norm]}"
         for part, noise, size in zip(parts, settings.noises, asked)
@@ -123,6 +146,25 @@ def guarantee_sentence(settings: CertifySettings) -> str:
         f"Parameter guarantee: the class holds when the noise's own parameters are shifted by any {_covered(settings)}"
         f", which does not prove that it holds for a deformed input; {risk}."
     )
+
+
+def attack_conditions(settings: AttackSettings) -> str:
+    if not settings.sigmas:
+        return f"the plain network{edits_text(settings)}"
+    whole = "whole scans, " if settings.whole_scan else ""
+    confirmed = f"finds confirmed at α = {settings.procedure.alpha:.3g}"
+    return f"{whole}{settings.guarantee} guarantee{edits_text(settings)}, {confirmed}"
+
+
+def attack_sentence(settings: AttackSettings) -> str:
+    if settings.edit:
+        size = f"the number of points {settings.edit}"
+    else:
+        size = f"that of the {settings.deformation}{_measured(settings)}{edits_text(settings)}"
+    proof = "The network itself gives the other class at each find."
+    if settings.sigmas:
+        proof = f"Fresh votes confirmed each find; it is wrong with probability at most {settings.procedure.alpha:.3g}."
+    return f"A size is {size}. {proof} A smaller change may exist, and finding none proves nothing."
 
 
 def file_name(text: str, taken: set[str]) -> str:

@@ -1,5 +1,6 @@
 """The stored form of each kind of result, and of the objects that results are about."""
 
+import io
 import json
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,9 +10,13 @@ from warpcert import __version__
 from warpcert.smoothing.confidence import rival_votes
 
 if TYPE_CHECKING:
+    from warpcert.attacks import Attack
     from warpcert.certification.certificate import Certificate
     from warpcert.data.cloud import Cloud
     from warpcert.verification.question import Verdict
+
+#: A run keeps its whole scans, to be audited and attacked by itself, if they come to this many bytes or less.
+KEPT_SCANS = 2**26
 
 
 class CertificateRecord(NamedTuple):
@@ -80,7 +85,44 @@ class VerdictRecord(NamedTuple):
         )
 
 
-Record = CertificateRecord | VerdictRecord
+class AttackRecord(NamedTuple):
+    object: int
+    #: Before the attack; None if the vote was too close to call.
+    prediction: int | None
+    #: None, like the class, if nothing was found.
+    size: float | None
+    attacked_class: int | None
+    #: JSON, each: the deformation's parameters and its parts' sizes; the `Edit`; the confirming votes and their `Test`.
+    parameters: str
+    part_sizes: str
+    edit: str
+    counts: str
+    test: str
+    evaluations: int
+    #: What was proved of the object, in the norm of `size`; and whether the find is inside the proved set.
+    certified_radius: float | None
+    inside: int
+    writer: str = __version__
+
+    @classmethod
+    def of(cls, attack: "Attack", index: int, certified_radius: float | None, inside: bool) -> "AttackRecord":
+        return cls(
+            object=index,
+            prediction=attack.clean_prediction,
+            size=None if attack.prediction is None else float(attack.size),
+            attacked_class=attack.prediction,
+            parameters=json.dumps(attack.parameters),
+            part_sizes=json.dumps(attack.part_sizes),
+            edit=json.dumps(attack.edit._asdict()),
+            counts=json.dumps(attack.votes, sort_keys=True),
+            test=json.dumps(attack.test and attack.test._asdict()),
+            evaluations=attack.evaluations,
+            certified_radius=certified_radius,
+            inside=int(inside),
+        )
+
+
+Record = CertificateRecord | VerdictRecord | AttackRecord
 
 
 class StoredObject(NamedTuple):
@@ -90,11 +132,21 @@ class StoredObject(NamedTuple):
     frame: str | None
     #: Little-endian float32 triples.
     blob: bytes
+    #: A whole scan in NumPy's format, if the run keeps it.
+    scan: bytes | None = None
 
     @classmethod
     def of(cls, cloud: "Cloud", label: int | None) -> "StoredObject":
         name = cloud.name.encode(errors="replace").decode()
-        return cls(name, label, json.dumps(cloud.frame.to_json()), cloud.points.numpy().astype("<f4").tobytes())
+        scan = io.BytesIO()
+        if cloud.whole is not None and cloud.whole.nbytes <= KEPT_SCANS:
+            np.save(scan, cloud.whole)
+        points = cloud.points.numpy().astype("<f4").tobytes()
+        return cls(name, label, json.dumps(cloud.frame.to_json()), points, scan.getvalue() or None)
+
+    @property
+    def whole(self) -> np.ndarray | None:
+        return np.load(io.BytesIO(self.scan), allow_pickle=False) if self.scan else None
 
     @property
     def points(self) -> np.ndarray:

@@ -1,7 +1,9 @@
-"""A run in parts, each in a file of its own."""
+"""A run in parts, each in a file of its own, and the attacks on it, in files beside it."""
 
 import glob
+import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +26,20 @@ class Shard(NamedTuple):
         return run if self.total == 1 else run.with_name(f"{run.stem}.shard-{self.number}-of-{self.total}{run.suffix}")
 
 
+def attack_file(run: Path, digests: Iterable[str]) -> Path:
+    """The run itself stays as it was published. Each set of attacks has a file of its own, named by their settings."""
+    name = f"attacks-{hashlib.sha256(''.join(digests).encode()).hexdigest()[:8]}"
+    return run / f"{name}.sqlite" if run.is_dir() else run.with_name(f"{run.stem}.{name}{run.suffix}")
+
+
 def shard_files(run: Path) -> list[Path]:
-    found = run.parent.glob(f"{glob.escape(run.stem)}.shard-*-of-*{glob.escape(run.suffix)}")
+    return _beside(run, "shard-*-of-*")
+
+
+def attack_files(run: Path) -> list[Path]:
+    return _beside(run, f"attacks-{'[0-9a-f]' * 8}*")
+
+
+def _beside(run: Path, pattern: str) -> list[Path]:
+    found = run.parent.glob(f"{glob.escape(run.stem)}.{pattern}{glob.escape(run.suffix)}")
     return sorted(path for path in found if not path.name.endswith("-journal"))
