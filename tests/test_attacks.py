@@ -15,6 +15,7 @@ from tests.helpers import MODELNET, Rule, needs_shared, published
 from warpcert.attacks import attacker, targets
 from warpcert.attacks.search import Ray
 from warpcert.deformations import DEFORMATIONS
+from warpcert.report.export import save_cloud
 from warpcert.smoothing import regions
 from warpcert.verification import Verdict, Verifier
 
@@ -251,3 +252,25 @@ def test_exact_verdicts_stand_and_one_that_was_not_earned_falls(cli, scan, monke
     monkeypatch.setattr(Verifier, "_verdict", careless)
     cli(f"verify chair.npy {model} {question.replace('0.0001', '0.2')} --budget 1 --out careless.db")
     assert cli(f"attack {model} --run careless.db").code == 4
+
+
+@pytest.mark.parametrize("noise", ["twisting --sigma 0.1", "rotation-xyz+jitter --sigma 0.02+0.01 --whole-scan"])
+def test_normals_and_colours_follow_an_attack_its_file_and_its_audit(cli, noise):
+    generator = np.random.default_rng(0)
+    rows = np.hstack([generator.normal(size=(40, 3)), np.tile([0, 0.6, 0.8], (40, 1)), generator.random((40, 3))])
+    save_cloud(rows, Path("scan.ply"), [], ("normals", "colours"))
+    Path("leaning.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, clouds):\n"
+        "        lean = (clouds if clouds.shape[2] == 9 else clouds.mT)[..., 4].mean(1) - 0.4\n"
+        "        return torch.stack([lean, -lean], 1)\n"
+    )
+    model = "--model leaning:Net --features normals,colours --points 40"
+    assert cli(f"certify scan.ply {model} --deformation {noise} --samples 100 --out run.db").code == 0
+    record = cli(f"attack {model} --run run.db --samples 100 --json --save found").records[0]
+    [saved] = Path("found").glob("*+*" if record["whole_scan"] else "*")
+    changed = wc.load_scan(saved, features="normals,colours").points
+    assert record["attacked_class"] == 1 and changed[:, 4].mean() < 0.4
+    np.testing.assert_allclose(np.sort(changed[:, 6:], 0), np.sort(rows[:, 6:], 0), atol=1e-6)
+    assert cli(f"audit run.db {model}").code == cli("report run.db --page-only").code == 0

@@ -175,6 +175,13 @@ def test_a_classifier_of_normals_alone_gets_the_radius_that_is_true(whole_scan):
     assert certificate.prediction == 0 and 0.25 < certificate.part_radii["rotation-xyz"] < 0.5
 
 
+def test_the_certificate_says_that_point_noise_leaves_normals_alone():
+    model = wc.load_model(Rule(lambda clouds: clouds[:, 0, 5] > 9), features="normals")
+    cloud = wc.load_cloud(np.hstack([POINTS, NORMALS]), features="normals")
+    notes = [wc.sweep(model, cloud, name, [0.1], samples=50).table().note for name in ("jitter", "shearing")]
+    assert ["estimated afresh are not covered" in note for note in notes] == [True, False]
+
+
 def test_what_normals_cannot_follow_is_refused():
     model = wc.load_model(randomised(ARCHITECTURES["pointnet"].for_training(3, 40, 6)), features="normals")
     cloud = wc.load_cloud(np.hstack([POINTS, NORMALS]), features="normals")
@@ -211,7 +218,7 @@ def test_training_certifying_predicting_and_auditing_with_colours(cli):
     trained = cli(f"train cones.h5 --features colours {noise} --points 16 --epochs 4 --out m.safetensors")
     assert trained.code == 0, trained.err
     certified = cli("certify cones.h5 --model m.safetensors --limit 2 --samples 100 --out run.sqlite")
-    assert "100.0%" in certified.out and "colours stay" in " ".join(certified.out.split())
+    assert "100.0%" in certified.out and "Colours stay" in " ".join(certified.out.split())
     answers = cli("predict cones.h5 --model m.safetensors --limit 2 --run run.sqlite --json").records
     assert [answer["prediction"] for answer in answers] == [0, 1]
     for command in ("audit run.sqlite", "attack --run run.sqlite"):

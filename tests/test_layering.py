@@ -69,7 +69,7 @@ def test_what_a_certificate_rests_on_knows_no_file_network_or_kernel():
     core = [f"smoothing.{name}" for name in ("confidence", "draws", "noises", "regions", "smoothing")]
     core += [f"certification.{name}" for name in ("algorithms", "certificate", "procedure", "sampling")]
     used = {layer_of(name) for module in core for name in imports(f"warpcert.{module}")}
-    assert used <= {"certification", "smoothing", "deformations", "units", "errors"}
+    assert used <= {"certification", "smoothing", "deformations", "features", "units", "errors"}
 
 
 def test_reading_a_run_imports_no_torch(cli, meshes):

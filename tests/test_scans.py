@@ -165,7 +165,7 @@ def test_predict_stops_early_and_errs_no_more_than_alpha():
 def test_the_sentence_lists_what_is_covered_and_units_change_no_result(cli, scans):
     ask = "--radius 3deg+0.1mm --added 2 --deleted 5 --sigma 0.05+5mm"
     said = " ".join(cli(f"certify scans {TILT} --units m {ask} --out run.sqlite").out.split())
-    for words in ("any order", "move it anywhere", "up to 2 points", "delete up to 5", "3°", "0.0001 m", "and scaling"):
+    for words in ("any order", "move it anywhere", "up to 2 points", "delete up to 5", "3°", "0.0001 m", ": scaling"):
         assert words in said
     np.save("chair.npy", 1000 * np.loadtxt("scans/chair/chair.xyz"))
     [metres] = cli(f"certify scans/chair/chair.xyz {TILT} --units m {ask} --json").records
@@ -174,6 +174,12 @@ def test_the_sentence_lists_what_is_covered_and_units_change_no_result(cli, scan
     predict = "predict chair.npy --model pointnet --points 64 --run run.sqlite --units mm"
     [answer] = cli(f"{predict} --json").records
     assert (answer["class_name"], answer["sigma"]) == ("chair", [0.05, 5.0]) and "chair" in cli(predict).out
+
+
+def test_a_translation_that_costs_nothing_is_given_no_radius(cli, scans):
+    for given in ("scans", "scans/chair/chair.xyz"):
+        said = " ".join(cli(f"certify {given} --model pointnet --points 64 --whole-scan --samples 200").out.split())
+        assert "move it anywhere and scale it by any factor" in said and "radius" not in said
 
 
 def test_predict_shows_its_votes_and_suggests_more_samples(cli):

@@ -30,7 +30,7 @@ class Output(NamedTuple):
         if any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
             raise WarpcertError(f"{path} is an input of this command; choose another --out")
         if path.stat().st_size and not re.search(self.pattern, _ends(path)):
-            raise WarpcertError(f"{path} exists, and is not {self.description}; choose another --out, or delete it")
+            raise WarpcertError(f"{path} exists, and is not {self.description}; write elsewhere, or delete it")
 
     def write(self, path: Path, content: bytes) -> None:
         self.check(path)

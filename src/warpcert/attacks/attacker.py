@@ -191,8 +191,8 @@ class _Attempt:
             edits.largest = min(edits.largest, attacker.max_size or math.inf)
             ray = search(self.target, edits) if edits.largest else None
             return self._confirmed(edits, ray, lambda ray: (edits.edit(*ray), []), TESTS)
-        edit = self._allowed_edit()
-        space = Deformations(edit(self.points), attacker.deformation, attacker.shape, attacker.max_size)
+        edit, features = self._allowed_edit(), self.subject.cloud.frame.features
+        space = Deformations(edit(self.points), attacker.deformation, attacker.shape, attacker.max_size, features)
         if attacker.smoothing and space.dimensions <= FEW and edit == Edit():
             self.target.budget = _CERTIFICATES * (max(attacker.procedure.samples, 1000) + 100)
         if edit != Edit() or not space.dimensions:
@@ -201,7 +201,7 @@ class _Attempt:
             if found or not space.dimensions:
                 return found
         if claim and claim.shape:
-            inside = Deformations(space.points, attacker.deformation, claim.shape, 0.999)
+            inside = Deformations(space.points, attacker.deformation, claim.shape, 0.999, features)
             found = self._deformed(inside, edit, search(self.target, inside, inside.largest), self.tests + 2)
             if found and claim.covers(found):
                 return found
@@ -284,7 +284,8 @@ def attack(
     elif isinstance(cloud, Scan):
         raise WarpcertError("a Scan needs a classifier smoothed with whole_scan=True; for a network, use load_cloud")
     else:
-        classifier, taken = Classifier(model, device, batch_size, "float32"), as_cloud(cloud)
+        classifier = Classifier(model, device, batch_size, "float32")
+        taken = as_cloud(cloud, classifier.card.features)
         assumptions.check_scale(taken.points, classifier.card, on_purpose=isinstance(cloud, Cloud))
     attacker = Attacker.of(against, Procedure(samples, alpha=alpha, seed=seed), edit, added, deleted, max_size)
     attacker.check(classifier, taken)

@@ -65,7 +65,7 @@ class Subject(NamedTuple):
         """With no `parameters`, it is only edited."""
         points = edit(self.points())
         if parameters:
-            points = deformation(points, parameters)
+            points = deformation(points, parameters, self.cloud.frame.features)
         if not self.whole_scan:
             return replace(self.cloud, points=points.float())
         if self.framed:

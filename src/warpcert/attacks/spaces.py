@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from warpcert.attacks.changes import Edit
 from warpcert.deformations import Deformation
+from warpcert.features import Features
 from warpcert.smoothing.noises import LogProfile, Noise
 
 #: Up to this many parameters, a search needs no gradients.
@@ -110,9 +111,11 @@ class Deformations(Space):
 
     differentiable = True
 
-    def __init__(self, points: Tensor, deformation: Deformation, shape: Shape, largest: float | None) -> None:
+    def __init__(
+        self, points: Tensor, deformation: Deformation, shape: Shape, largest: float | None, features: Features
+    ) -> None:
         super().__init__(points)
-        self.deformation, self.shape = deformation, shape
+        self.deformation, self.shape, self.features = deformation, shape, features
         pairs = zip(deformation.components, shape.measures, strict=True)
         self.parts = [(part, measure, len(points) if part.per_point else 1) for part, measure in pairs]
         self.used = torch.cat([torch.tensor(own.used).repeat(copies) for _, own, copies in self.parts])
@@ -170,7 +173,7 @@ class Deformations(Space):
                 piece.unflatten(1, (copies, -1))[:, rows if part.per_point else 0 * rows[:, :1]].flatten(2)
                 for piece, (part, _, copies) in zip(pieces, self.parts)
             ]
-            clouds = self.deformation(clean.expand(len(parameters), *clean.shape), torch.cat(taken, 2))
+            clouds = self.deformation(clean.expand(len(parameters), *clean.shape), torch.cat(taken, 2), self.features)
             # A user's function may be undefined far out, and nothing is found there.
             yield clouds.where(clouds.float().isfinite().flatten(2).all(2)[..., None, None], clean)
 

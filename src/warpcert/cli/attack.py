@@ -131,4 +131,5 @@ def _save(jobs: list[Any], results: "Results", files: list[dict[int, Path]], inp
         clouds = dict(zip(job.data.indices, job.data.clouds))
         for record in stored.results():
             if record.size is not None:
-                save_cloud(job.task.changed_points(clouds[record.object], record), paths[record.object], inputs)
+                points = job.task.changed_points(clouds[record.object], record)
+                save_cloud(points, paths[record.object], inputs, job.data.features)

@@ -1,6 +1,7 @@
 """The built-in deformations, each with its noises and their σ grids."""
 
 import math
+from collections.abc import Collection
 from functools import partial
 
 from warpcert.deformations import geometry
@@ -151,9 +152,9 @@ def deformation_for(name: str | Deformation) -> Deformation:
     return look_up("deformation", _ALIASES.get(key, key), DEFORMATIONS)
 
 
-def known_deformation(name: str) -> Deformation | None:
+def known_deformation(name: str, among: Collection[str] = DEFORMATIONS) -> Deformation | None:
     """Only a built-in one: a name in a stored file must never cause an import."""
-    return deformation_for(name) if set(name.split("+")) <= DEFORMATIONS.keys() else None
+    return deformation_for(name) if set(name.split("+")) <= set(among) else None
 
 
 def is_built_in(deformation: Deformation) -> bool:

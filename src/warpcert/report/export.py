@@ -12,6 +12,7 @@ import numpy as np
 
 from warpcert.deformations import Deformation
 from warpcert.errors import look_up
+from warpcert.features import COLOURS, INTENSITY, NORMALS, Features
 from warpcert.report.results import Results, started
 from warpcert.report.verification import Verification
 from warpcert.report.wording import file_name
@@ -23,6 +24,7 @@ _TABLE = Output("a table that warpcert exported", rb"\Aindex,name,label,predicti
 _LINES = Output("JSON Lines that warpcert exported", rb'\A\{"index": \d+, "name": [^\n]*"warpcert_version": ')
 _LEGACY = Output("a result file that warpcert exported", rb"\A[^\n]*,guarantee: \w+\r?\nidx,label,")
 CLOUD = Output("a cloud that warpcert wrote", rb"\Aply\n[^\n]*\ncomment " + MARK.encode())
+_PROPERTIES = {NORMALS: ("nx", "ny", "nz"), COLOURS: ("red", "green", "blue"), INTENSITY: ("intensity",)}
 #: Left out of CSV: a frame can be longer than a spreadsheet's cell, and the digests mean nothing to a reader.
 _NOT_IN_TABLES = ("frame", "geometry", "model_behaviour")
 
@@ -84,10 +86,11 @@ def cloud_file(folder: Path, index: int, name: str, suffix: str = "") -> Path:
     return folder / f"{file_name(f'{index}-{name}', set())}{suffix}.ply"
 
 
-def save_cloud(points: np.ndarray, path: Path, inputs: Sequence[Any]) -> None:
+def save_cloud(points: np.ndarray, path: Path, inputs: Sequence[Any], features: Features = ()) -> None:
     """In the points' own precision: a scan may lie far from its origin."""
     CLOUD.check(path, inputs)
     kind, layout = ("double", "<f8") if points.dtype == np.float64 else ("float", "<f4")
     header = ["ply", "format binary_little_endian 1.0", f"comment {MARK}", f"element vertex {len(points)}"]
-    header += [f"property {kind} {axis}" for axis in "xyz"] + ["end_header\n"]
-    CLOUD.write(path, "\n".join(header).encode() + points[:, :3].astype(layout).tobytes())
+    names = [*"xyz", *(name for feature in features for name in _PROPERTIES[feature])]
+    header += [f"property {kind} {name}" for name in names] + ["end_header\n"]
+    CLOUD.write(path, "\n".join(header).encode() + points.astype(layout).tobytes())

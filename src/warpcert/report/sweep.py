@@ -20,14 +20,17 @@ from warpcert.report.wording import (
     conditions,
     edits_text,
     guarantee_sentence,
+    radius_unit,
     scale_of,
     sigma_text,
+    unit_text,
 )
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.scoring import Scorer
 from warpcert.runs.settings import CertifySettings
 from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.edits import MostEdits, most_edits
+from warpcert.smoothing.regions import Free
 from warpcert.units import Numbers, numbers
 
 if TYPE_CHECKING:
@@ -227,6 +230,8 @@ class Sweep(Series[CertifySettings]):
     def _curves(self, radii: Numbers | None) -> dict[str, list[str]]:
         """A cell for each σ, then one for their envelope."""
         unit, columns = self.settings.unit, {}
+        if self.settings.any_size_holds:
+            return {"certified": _percents((self.radii > 0).mean(0))}
         at = [0.0, *(self.round_radii() if radii is None else self._read(radii))]
         for radius, shares in zip(at, self.certified_accuracy(at).T):
             columns[f"≥ {amount(radius, unit)}" if radius else "certified"] = _percents(np.append(shares, shares.max()))
@@ -263,14 +268,17 @@ class Sweep(Series[CertifySettings]):
         cells = {
             "object": record["name"],
             "class": "abstains" if record["prediction"] is None else self.class_name(record["prediction"]),
-            "radius": amount(record["radius"], settings.unit, proved=True),
         }
+        if not settings.any_size_holds:
+            unit = radius_unit(settings) if settings.whole_scan else ""
+            cells["radius"] = amount(record["radius"], settings.unit, proved=True) + unit
         if self.asked:
             cells[f"holds at {asked_text(settings)}"] = "yes" if record["certified"] else "no"
         if "scan_radius" in record and not settings.whole_scan:
             cells["in the scan's units"] = amount(record["scan_radius"], "length", proved=True)
-        for part, radius in zip(settings.parts, record.get("part_radii", {}).values()):
-            cells[f"{part.name} alone"] = amount(radius, part.unit, proved=True)
+        for part, noise, radius in zip(settings.parts, settings.noises, record.get("part_radii", {}).values()):
+            size = amount(radius, part.unit, proved=True) + unit_text(part, settings)
+            cells[f"{part.name} alone"] = "any" if noise.region == Free.name and radius else size
         if settings.whole_scan:
             cells |= {name: f"{record[f'most_{name}']:,}" for name in MostEdits._fields}
         return cells | {"σ": sigma_text(numbers(record["sigma"]), settings)}

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from warpcert.features import COLOURS, INTENSITY, NORMALS
 from warpcert.runs.settings import AttackSettings, CertifySettings, NoiseSettings, Part, Settings
 from warpcert.smoothing.regions import Cap, Free
 from warpcert.units import Unit
@@ -96,7 +97,9 @@ def asked_text(settings: CertifySettings) -> str:
 def _covered(settings: CertifySettings) -> str:
     parts, asked = settings.parts, settings.procedure.radius
     if not asked:
-        return f"{settings.deformation} within its radius{_measured(settings)}"
+        has_lengths = parts[1:] and any(part.unit == "length" for part in parts)
+        lengths = f", with angles in radians and lengths in {settings.length_unit}" if has_lengths else ""
+        return f"{settings.deformation} within its radius{_measured(settings)}{lengths}"
     ranges = [
         f"{part.name} of up to {amount(size, part.unit, proved=True)}{unit_text(part, settings)}{_NORMS[noise.norm]}"
         for part, noise, size in zip(parts, settings.noises, asked)
@@ -112,7 +115,7 @@ def _whole_scan_sentences(settings: CertifySettings, risk: str) -> str:
     assert settings.whole_scan
     changes, edits = ["put its rows in any order"], settings.procedure.edits
     costly = [part for part, noise in zip(settings.parts, settings.noises) if noise.region != Free.name]
-    excluded = ["another scan of the same object"]
+    excluded = []
     if settings.framed or settings.whole_scan.normalization == "none":
         centre = "its certified frame's centre" if settings.framed else "the origin"
         excluded.append(f"any other translation or scaling (deformations act about {centre})")
@@ -129,11 +132,26 @@ def _whole_scan_sentences(settings: CertifySettings, risk: str) -> str:
         changes.append(f"deform it by any {_covered(settings)}")
     return (
         f"Input guarantee, for the whole scan: {_listed(changes)}, all together, and the smoothed classifier gives "
-        f"the same class; {risk}. Not covered: {_listed(excluded)}."
+        f"the same class; {risk}. Not covered: {', and '.join([*excluded, 'another scan of the same object'])}."
     )
 
 
+def _features_sentence(settings: CertifySettings) -> str:
+    """What the proof takes to happen to the other columns."""
+    clauses = [f"{feature} stay with their point" for feature in settings.features if feature == COLOURS]
+    clauses += [f"{feature} stays with its point" for feature in settings.features if feature == INTENSITY]
+    if NORMALS in settings.features:
+        clauses.append("normals turn with the surface")
+        if per_point := [part.name for part in settings.parts if part.per_point]:
+            clauses[-1] += f" but are left as they are by {per_point[0]}, so normals estimated afresh are not covered"
+    return f" {_listed(clauses).capitalize()}." if clauses else ""
+
+
 def guarantee_sentence(settings: CertifySettings) -> str:
+    return _guarantee(settings) + _features_sentence(settings)
+
+
+def _guarantee(settings: CertifySettings) -> str:
     risk = f"each certificate is wrong with probability at most {settings.procedure.alpha:.3g}"
     if settings.whole_scan:
         return _whole_scan_sentences(settings, risk)

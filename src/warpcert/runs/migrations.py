@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from warpcert.deformations import known_deformation
+from warpcert.deformations import PAPER_NAMES, known_deformation
 from warpcert.runs.seals import add_seals, sealed
 from warpcert.runs.settings import AttackSettings, Part
 
@@ -43,8 +43,8 @@ def _from_1(database: sqlite3.Connection) -> None:
 
 def _shared_from_1(old: dict[str, Any]) -> dict[str, Any]:
     parts, names = [], old["deformation"].split("+")
-    for name in names if known_deformation(old["deformation"]) else [old["deformation"]]:
-        known = known_deformation(name)
+    for name in names if known_deformation(old["deformation"], PAPER_NAMES) else [old["deformation"]]:
+        known = known_deformation(name, PAPER_NAMES)  # No other was built in then.
         # Of a user's own deformation, format 1 kept the unit, and for verify a range for each parameter.
         part = Part.each_of(known)[0] if known else Part(name, old["unit"], len(old.get("ranges", [0])))
         parts.append(asdict(part))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from warpcert import __version__
+from warpcert.features import width_of
 from warpcert.smoothing.confidence import rival_votes
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class StoredObject(NamedTuple):
     label: int | None
     #: JSON.
     frame: str | None
-    #: Little-endian float32 triples.
+    #: Rows of little-endian float32: x, y and z, then the frame's features.
     blob: bytes
     #: A whole scan in NumPy's format, if the run keeps it.
     scan: bytes | None = None
@@ -149,5 +150,10 @@ class StoredObject(NamedTuple):
         return np.load(io.BytesIO(self.scan), allow_pickle=False) if self.scan else None
 
     @property
+    def rows(self) -> np.ndarray:
+        features = tuple(json.loads(self.frame or "{}").get("features", ()))
+        return np.frombuffer(self.blob, "<f4").reshape(-1, width_of(features)).copy()
+
+    @property
     def points(self) -> np.ndarray:
-        return np.frombuffer(self.blob, "<f4").reshape(-1, 3).copy()
+        return self.rows[:, :3]

@@ -15,7 +15,7 @@ from warpcert.deformations import Deformation
 from warpcert.runs.records import AttackRecord, CertificateRecord, StoredObject, VerdictRecord
 from warpcert.smoothing.confidence import Bounds
 from warpcert.smoothing.edits import MostEdits, most_edits, with_edits
-from warpcert.smoothing.regions import Extent, Region, region_of
+from warpcert.smoothing.regions import Extent, Free, Region, region_of
 from warpcert.smoothing.whole_scan import WholeScan
 from warpcert.units import Unit, shared_unit
 
@@ -86,6 +86,7 @@ class Settings(ABC):
     #: None where that is not known.
     objects: int | None
     points: int
+    features: tuple[str, ...] = ()
     classes: tuple[str, ...] | None = None
     #: What a length of 1 is.
     length_unit: str = field(default="units of the model's input", compare=False)
@@ -194,6 +195,11 @@ class CertifySettings(NoiseSettings):
     @property
     def has_evidence(self) -> bool:
         return bool(self.noises)
+
+    @property
+    def any_size_holds(self) -> bool:
+        """Normalising each draw undoes the whole deformation, so a radius says less than was proved."""
+        return {noise.region for noise in self.noises} == {Free.name}
 
     def region(self, level: int) -> Region:
         region = region_of([noise.region for noise in self.noises], self.sigmas[level])

@@ -47,6 +47,7 @@ class Job:
             data_hash=self.data.fingerprint,
             objects=len(self.data),
             points=self.data.size,
+            features=self.data.features,
             classes=self.data.classes,
             length_unit=_LENGTH_UNITS[self.data.normalization],
             parts=Part.each_of(deformation),

@@ -89,7 +89,7 @@ class FindAttacks(Task):
         """A cloud as the network got it; a whole scan in its file's own units and axes, ready for `predict --run`."""
         subject, (edit, parameters) = self.attacker.subject(cloud), change_of(record)
         points = subject.points_of(subject.changed(edit, self.deformation, parameters)).numpy()
-        return from_z_up(points[:, :3], cloud.frame.up) if subject.whole_scan else points
+        return from_z_up(points, cloud.frame.up, cloud.frame.features) if subject.whole_scan else points
 
 
 def change_of(record: AttackRecord) -> tuple[Edit, list[float]]:

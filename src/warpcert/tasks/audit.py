@@ -101,7 +101,7 @@ def _check_settings(job: StoredJob[Any], given: Given, findings: Findings) -> No
     deformation = given.deformation_of(settings)
     if deformation is None:
         findings.unchecked.append(f"the guarantee of {settings.title}: give --deformation package.module:name")
-    elif differences := settings.differences(settings_of(certify_task(settings, deformation), settings)):
+    elif differences := settings.differences(settings_of(certify_task(settings, deformation, ()), settings)):
         findings.mismatches.append(f"{settings.title}: its noise does not have the stored {', '.join(differences)}")
 
 
@@ -128,7 +128,9 @@ def _repeat(
 def _certificates(
     job: StoredJob[CertifySettings], deformation: Deformation, classifier: Classifier, data: Dataset
 ) -> Iterator[tuple[Any, str]]:
-    repeated = {record[:2]: record for record in certify_task(job.settings, deformation).run(classifier, data)}
+    repeated = {
+        record[:2]: record for record in certify_task(job.settings, deformation, data.features).run(classifier, data)
+    }
     for record in job.results():
         again: Any = repeated[record[:2]]
         for name in ("candidate", "clean_prediction"):
@@ -177,7 +179,7 @@ def _attacks(
     job: StoredJob[AttackSettings], deformation: Deformation, classifier: Classifier, data: Dataset
 ) -> Iterator[tuple[Any, str]]:
     """A find stands by itself, so it is tried again, and the search is not."""
-    attacker, clouds = attacker_of(job.settings, deformation), dict(zip(data.indices, data.clouds))
+    attacker, clouds = attacker_of(job.settings, deformation, data.features), dict(zip(data.indices, data.clouds))
     for record in (record for record in job.results() if record.size is not None):
         subject, (edit, parameters) = attacker.subject(clouds[record.object]), change_of(record)
         size = attacker.described(subject, record.prediction, edit, parameters).size

@@ -16,6 +16,7 @@ from warpcert.data.dataset import Dataset
 from warpcert.deformations import DEFORMATIONS, Deformation
 from warpcert.deformations.deformation import compose
 from warpcert.errors import WarpcertError, whole_number
+from warpcert.features import Features
 from warpcert.inference import Classifier
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.reading import read_runs
@@ -57,7 +58,11 @@ class RunAttack:
             data = data.subset(range(len(data))[:limit])
             part = replace(job, rows=job.rows[job.rows["object"].isin(data.indices)])
             is_certified = isinstance(job.settings, CertifySettings)
-            tasks = self._on_certificates(part, deformation) if is_certified else self._on_verdicts(part, deformation)
+            tasks = (
+                self._on_certificates(part, deformation, data.features)
+                if is_certified
+                else self._on_verdicts(part, deformation)
+            )
             planned += [Planned(job.settings.labels, data, task) for task in tasks]
         if not planned:
             raise WarpcertError(f"{run} has no certificate of this model with that --sigma or --edit")
@@ -80,11 +85,13 @@ class RunAttack:
             )
         return jobs
 
-    def _on_certificates(self, job: StoredJob[CertifySettings], deformation: Deformation) -> Iterator[FindAttacks]:
+    def _on_certificates(
+        self, job: StoredJob[CertifySettings], deformation: Deformation, features: Features
+    ) -> Iterator[FindAttacks]:
         settings, records = job.settings, list(job.results())
         edits = [own for own in (None, *(MostEdits._fields if settings.whole_scan else ())) if self.edit in (None, own)]
         for edit in edits:
-            for level, smoothing in enumerate(certify_task(settings, deformation).levels):
+            for level, smoothing in enumerate(certify_task(settings, deformation, features).levels):
                 if self._has_sigma(smoothing):
                     allowed = (0, 0) if edit else settings.procedure.edits
                     largest = self.max_size if edit == self.edit else None

@@ -16,7 +16,7 @@ from warpcert.certification.procedure import Procedure
 from warpcert.data.dataset import Dataset
 from warpcert.data.frame import Frame
 from warpcert.data.limits import check_file
-from warpcert.deformations import PAPER_NAMES, Deformation, deformation_for, known_deformation
+from warpcert.deformations import DEFORMATIONS, PAPER_NAMES, Deformation, deformation_for, known_deformation
 from warpcert.errors import WarpcertError, blame
 from warpcert.inference import Classifier
 from warpcert.progress import Progress
@@ -134,9 +134,9 @@ class Certificates:
         return self._smoothing(chosen), chosen.frame["up"]
 
     def _deformation(self, certified: _Certified) -> Deformation:
-        # Format 1 stored no geometry, and had only the paper's built in: its "scaling" is the user's own.
-        is_known = certified.geometry or set(certified.deformation.split("+")) <= PAPER_NAMES.keys()
-        deformation = self.deformation or (known_deformation(certified.deformation) if is_known else None)
+        # A record without geometry is from when only the paper's were built in, so its "scaling" is the user's own.
+        built_in = DEFORMATIONS if certified.geometry else PAPER_NAMES
+        deformation = self.deformation or known_deformation(certified.deformation, built_in)
         if deformation is None:
             raise WarpcertError(f"say where {certified.deformation} is defined, with --deformation package.module:name")
         if not geometries_agree(deformation.behaviour(), certified.geometry):

@@ -14,6 +14,7 @@ from warpcert.data.frame import Frame
 from warpcert.deformations import DEFORMATIONS, PAPER_NAMES, Deformation, deformation_for
 from warpcert.deformations.deformation import compose
 from warpcert.errors import WarpcertError, blame
+from warpcert.features import Features
 from warpcert.inference import Classifier
 from warpcert.models import Card
 from warpcert.runs.jobs import StoredJob
@@ -98,7 +99,7 @@ def stored_data(job: StoredJob[Any]) -> Dataset | None:
 
 def _cloud(stored: StoredObject) -> Cloud:
     frame = Frame.from_json(json.loads(stored.frame or ""))
-    return Cloud(torch.from_numpy(stored.points), frame, stored.name, stored.whole)
+    return Cloud(torch.from_numpy(stored.rows), frame, stored.name, stored.whole)
 
 
 def is_about(classifier: Classifier, settings: Settings) -> bool:
@@ -117,16 +118,18 @@ def jobs_about(classifier: Classifier, jobs: list[StoredJob[Any]]) -> list[Store
     return own
 
 
-def _smoothings(settings: NoiseSettings, deformation: Deformation) -> tuple[Smoothing, ...]:
-    return tuple(Smoothing(deformation, sigma, settings.protocol, settings.whole_scan) for sigma in settings.sigmas)
+def _smoothings(settings: NoiseSettings, deformation: Deformation, features: Features) -> tuple[Smoothing, ...]:
+    shared = settings.protocol, settings.whole_scan, features
+    return tuple(Smoothing(deformation, sigma, *shared) for sigma in settings.sigmas)
 
 
-def certify_task(settings: CertifySettings, deformation: Deformation) -> Certify:
-    return Certify(_smoothings(settings, deformation), settings.procedure, settings.precision, settings.alpha_split)
+def certify_task(settings: CertifySettings, deformation: Deformation, features: Features) -> Certify:
+    levels = _smoothings(settings, deformation, features)
+    return Certify(levels, settings.procedure, settings.precision, settings.alpha_split)
 
 
-def attacker_of(settings: AttackSettings, deformation: Deformation) -> Attacker:
-    smoothing = next(iter(_smoothings(settings, deformation)), None)
+def attacker_of(settings: AttackSettings, deformation: Deformation, features: Features) -> Attacker:
+    smoothing = next(iter(_smoothings(settings, deformation, features)), None)
     return Attacker(deformation, smoothing, settings.procedure, settings.edit, settings.max_size)
 
 
