@@ -11,7 +11,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(headline.headline, host.host),
-        *(networks.networks, networks.own_module, networks.votes, networks.other_votes, networks.training),
+        *(networks.networks, networks.votes, networks.other_votes, networks.training),
         *(
             method.smoothings,
             method.sharing,

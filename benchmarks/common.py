@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import nn
 
 import warpcert as wc
 from warpcert.models import ARCHITECTURES
@@ -43,19 +42,6 @@ def timed(function):
     return time.perf_counter() - started, result
 
 
-class UserNetwork(nn.Module):
-    """A network that warpcert knows nothing about."""
-
-    def __init__(self):
-        super().__init__()
-        layers = [(nn.Conv1d(a, b, 1), nn.BatchNorm1d(b), nn.GELU()) for a, b in ((3, 64), (64, 128), (128, 512))]
-        self.shared = nn.Sequential(*(module for layer in layers for module in layer))
-        self.head = nn.Sequential(nn.Linear(512, 256), nn.GELU(), nn.Linear(256, 40))
-
-    def forward(self, clouds):
-        return self.head(self.shared(clouds).amax(2))
-
-
 @dataclass(frozen=True)
 class Inputs:
     modelnet: Path
@@ -73,7 +59,7 @@ class Inputs:
         """A network in its published 1024-point form. Trained weights give a realistic share of near ties."""
         if name == "pointnet":
             return self.published(1024)
-        if name in ("pointnet-tnet", "pointnet-aligned", "user"):
+        if name in ("pointnet-tnet", "pointnet-aligned"):
             return _briefly_trained(self, name)
         network = ARCHITECTURES[name].for_training(40, 1024)
         network.load_state_dict(wc.load_model(name).state_dict())
@@ -84,4 +70,4 @@ class Inputs:
 def _briefly_trained(inputs, name):
     torch.manual_seed(0)
     data = inputs.data(64, 2500, "train")
-    return wc.train(UserNetwork() if name == "user" else name, data, recipe=wc.Recipe(epochs=2))
+    return wc.train(name, data, recipe=wc.Recipe(epochs=2))

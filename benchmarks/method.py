@@ -125,7 +125,7 @@ def verify_several(inputs):
 def robust(inputs):
     """Each model trained on a noise, and the published PointNet, under that same smoothing."""
     yield "model", "ACR", "published PointNet, 256 points", "ratio"
-    for name in (name for name in BUNDLED if name.startswith("robust-")):
+    for name in (name for name in BUNDLED if name.startswith("robust-") and name != "robust-scan"):
         network = wc.load_model(name)
         noise = network.card.noise
         ours, theirs = (

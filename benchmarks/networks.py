@@ -58,15 +58,6 @@ def networks(inputs):
         yield name, points, precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
 
 
-def own_module(inputs):
-    network, data = inputs.full_size("user"), inputs.data(1024, 2)
-    slow = baseline_rate(network, data[0][0], inputs.device)
-    yield "a module of the user's", "own loop/s", "warpcert/s", "ratio"
-    for precision in ("float32", "bfloat16"):
-        fast = certificate_rate(Classifier(network, inputs.device, precision=precision), data)
-        yield precision, f"{slow:,.0f}", f"{fast:,.0f}", f"{fast / slow:.1f}×"
-
-
 def differing_votes(classifier, data):
     """Each object under one noise, at the largest σ of its grid, and under an audit of its own."""
     generator, differing = np.random.default_rng(0), 0

@@ -214,6 +214,7 @@ def overclaimed(cli, monkeypatch):
     np.save("cloud.npy", CLOUD.numpy())
     shutil.copy(__file__, "linear.py")
     monkeypatch.setattr(regions, "gaussian_budget", lambda bounds: 12.0)
+    monkeypatch.setattr(regions, "_earned", regions._earned.__wrapped__)  # Its cache must not mix the two formulas.
 
     def attack(noise):
         cli(f"certify cloud.npy --model linear:Linear --points 4 --no-normalize {noise} --out run.db")

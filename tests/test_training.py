@@ -20,13 +20,10 @@ def data(objects):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_architecture_learns(name, data):
-    network = wc.train(
-        name,
-        data,
-        points=24,
-        recipe=replace(QUICK, epochs=10, learning_rate=0.0005, stretch=0),
-    )
+def test_every_architecture_learns(name, objects):
+    """Batch norm needs batches of some size, or its statistics in training are not those of the data."""
+    data = wc.load_dataset((objects.points[[0, 1, 2, 3] * 80], objects.classes * 80))
+    network = wc.train(name, data, points=24, recipe=wc.Recipe(epochs=2, learning_rate=0.001, stretch=0))
     assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
     assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))
 

@@ -82,10 +82,15 @@ def save_model(model: nn.Module, path: Location, half: bool = False) -> None:
         "format_version": FORMAT_VERSION,
         "architecture": network.architecture,
         "settings": network.settings,
-        "card": asdict(network.card),
+        "card": asdict(network.card, dict_factory=_in_use),
     }
     with write_atomically(Path(path)) as file:
         file.write(safetensors.torch.save(tensors, {"warpcert": json.dumps(header)}))
+
+
+def _in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """So that a model which needs nothing newer opens in every release that reads its format."""
+    return {name: value for name, value in fields if value or name not in ("features", "whole_scan", "units")}
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -1,11 +1,11 @@
 """What a job's votes earn, from its settings alone."""
 
-from functools import cache, lru_cache
+from functools import cache
 
 from warpcert.runs.jobs import StoredJob
 from warpcert.runs.settings import CertifySettings
 from warpcert.smoothing.confidence import Bounds, bounds_from_votes, exceeds
-from warpcert.smoothing.regions import Extent, Region
+from warpcert.smoothing.regions import Extent
 
 _ANY_CLOUD = Extent(1, 1.0, 1.0)
 
@@ -27,13 +27,8 @@ class Scorer:
     def _earned(self, level: int, extent: Extent, votes: int, rivals: int, samples: int) -> tuple[float, float, float]:
         region, settings = self.regions[level], self.job.settings
         if settings.procedure.radius:
-            needed = _needed(region, settings.procedure.radius, extent)
+            needed = region.needed_probability(settings.procedure.radius, extent)
             bounds = Bounds.from_top(needed if exceeds(needed, votes, samples, self.alpha) else 0.0)
         else:
             bounds = bounds_from_votes(votes, rivals, samples, self.alpha, settings.protocol)
         return bounds.top, bounds.rival, region.radius(bounds, extent)
-
-
-@lru_cache(2**10)
-def _needed(region: Region, sizes: tuple[float, ...], extent: Extent) -> float:
-    return region.needed_probability(sizes, extent)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from warpcert import ops
 from warpcert.data.dataset import Dataset
@@ -32,7 +33,7 @@ from warpcert.training.recipe import Recipe
 log = logging.getLogger(__name__)
 _WARM_UP = 0.05
 _SHIFT = 0.03
-_SETTLING_STEPS = 40
+_STEPS_TO_SETTLE, _SETTLING_BATCHES = 40, 12
 
 
 class Trainer:
@@ -76,14 +77,13 @@ class Trainer:
                 shown = "".join(f", {name.replace('_', ' ')} {score:.1%}" for name, score in scores.items())
                 log.info(f"Epoch {epoch + 1}/{epochs}: loss {float(total) / steps:.3f}{shown}")
         # A small dataset's last epoch is too short for batch norm's running statistics to catch up with the weights.
-        generator = self._seeded(epochs + 1)
-        for _ in range(_SETTLING_STEPS - steps):
-            self._look_at_a_batch(self.network.train(), generator)
+        if steps < _STEPS_TO_SETTLE:
+            generator = self._seeded(epochs + 1)
+            update_bn((self._random_batch(generator) for _ in range(_SETTLING_BATCHES)), self.network)
         self.network.card = replace(self.network.card, training=self.record | self.validate())
 
-    @torch.no_grad()
-    def _look_at_a_batch(self, network: nn.Module, generator: np.random.Generator) -> None:
-        network(self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator))
+    def _random_batch(self, generator: np.random.Generator) -> Tensor:
+        return self._inputs(generator.permutation(self.trained_on)[: self.recipe.batch_size], generator)
 
     def step(self, objects: np.ndarray, generator: np.random.Generator, rate_share: float) -> Tensor:
         copies = 2 if self.recipe.consistency else 1
@@ -147,7 +147,8 @@ class Trainer:
         trained = [norm for norm in norms if norm.running_mean is not None and norm.running_mean.any()]
         if trained:
             hooks = [norm.register_forward_pre_hook(_restate) for norm in trained]
-            self._look_at_a_batch(self.network.eval(), self._seeded(0))
+            with torch.no_grad():
+                self.network.eval()(self._random_batch(self._seeded(0)))
             for hook in hooks:
                 hook.remove()
         self._save(resume, 0)  # An unwritable place shows now, not after an epoch.

@@ -24,7 +24,7 @@ def read_pointnet(network: ForeignNetwork, probes: Tensor) -> FoldedPointNet:
     batches = [scale * probes[torch.arange(count) % len(probes)] for scale, count in ((1, more), (-3, few))]
     try:
         first, second = (watch(network.in_plain_sight, batch).finished(network.card) for batch in batches)
-    except (Unreadable, torch.OutOfMemoryError):
+    except Unreadable:
         raise
     except Exception as error:
         raise Unreadable(f"code that fails when it is watched ({first_line(error)})") from error
