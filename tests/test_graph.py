@@ -280,6 +280,9 @@ def test_verify_compares_what_it_read_with_the_real_network_on_each_object():
     assert wc.verify(Written(unseen), CLOUDS[0], "rotation-x", 0.001).status == "proved"
     with pytest.raises(wc.WarpcertError, match="logits other than"):
         wc.verify(Written(unseen), 9 * CLOUDS[0], "rotation-x", 0.001)
+    far = 30 * CLOUDS.repeat(20, 1, 1)
+    votes = Classifier(Written(unseen))(far)
+    assert (votes == Written(unseen)(far).argmax(1).numpy()).all() and (votes != Classifier(original())(far)).any()
 
 
 def test_probabilities_that_underflow_keep_the_fast_path_and_the_proofs():

@@ -23,9 +23,10 @@ def data(objects):
 def test_every_architecture_learns(name, objects):
     """Batch norm needs batches of some size, or its statistics in training are not those of the data."""
     data = wc.load_dataset((objects.points[[0, 1, 2, 3] * 80], objects.classes * 80))
-    network = wc.train(name, data, points=24, recipe=wc.Recipe(epochs=2, learning_rate=0.001, stretch=0))
+    points, epochs = (64, 6) if name == "pointnet2" else (24, 2)  # At 24 points it has only three centres left.
+    network = wc.train(name, data, points=points, recipe=wc.Recipe(epochs=epochs, learning_rate=0.001, stretch=0))
     assert network.card.training["validation_accuracy"] >= 0.75 and not network.training
-    assert (network.card.points, network.card.classes) == (24, ("bottle", "chair", "cone", "table"))
+    assert (network.card.points, network.card.classes) == (points, ("bottle", "chair", "cone", "table"))
 
 
 def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkeypatch):

@@ -18,6 +18,7 @@ from warpcert.inference.audit import Audit, Request
 from warpcert.inference.backends import Autocast, Backend, Fused, Reference, UsersReference
 from warpcert.inference.batching import Batcher
 from warpcert.inference.pruning import Pruning
+from warpcert.inference.translated import Translated
 from warpcert.models import Network, as_network
 from warpcert.models.architectures import alterations
 from warpcert.models.folded import FoldedPointNet
@@ -82,20 +83,22 @@ class Classifier:
     def backends(self, points: int) -> list[Backend]:
         """The shortcuts, then the reference."""
         if points not in self._backends:
-            self._backends[points] = [*self._shortcuts_at(points), self.reference]
+            self._backends[points] = self._backends_at(points)
         return self._backends[points]
 
-    def _shortcuts_at(self, points: int) -> list[Backend]:
+    def _backends_at(self, points: int) -> list[Backend]:
         if self.dtype == torch.float32:
-            return []
+            return [self.reference]
         if self.ours:
-            return self._shortcuts(self.network, self.batcher)
+            return [*self._shortcuts(self.network, self.batcher), self.reference]
         if isinstance(self.network, ForeignNetwork):
             with suppress(Unreadable):
-                twin = self.pointnet(points).network(self.device)
-                return self._shortcuts(twin, Batcher(twin, self.device, self.batcher.batch_size, thread_safe=True))
+                pointnet = self.pointnet(points)
+                twin = pointnet.network(self.device)
+                batcher = Batcher(twin, self.device, self.batcher.batch_size, thread_safe=True)
+                return [*self._shortcuts(twin, batcher), Translated(twin, batcher, pointnet, self.reference)]
         # How any other module takes rounding cannot be known, so it gets 16 bits only on request.
-        return [Autocast(self.network, self.batcher, self.dtype)] if self.dtype else []
+        return [Autocast(self.network, self.batcher, self.dtype), self.reference] if self.dtype else [self.reference]
 
     def pointnet(self, points: int) -> FoldedPointNet:
         """What the network computes on clouds of this size, if that is a PointNet. Otherwise it is refused."""
@@ -208,13 +211,7 @@ class Classifier:
             return list(pool.map(function, groups))
 
     def _vote(self, audit: Audit, points: int, owners: np.ndarray, keys: np.ndarray, clouds: CloudsAt) -> np.ndarray:
-        def logits(backend: Backend, rows: np.ndarray) -> np.ndarray:
-            found, pointnet = self._logits(points, keys, clouds, backend, rows), self._pointnets.get(points)
-            if backend is self.reference and audit.shortcuts and pointnet and pointnet.output == "probabilities":
-                return pointnet.as_logits(torch.from_numpy(found), clouds(rows)).numpy()
-            return found
-
-        votes = audit.votes(Request(owners, keys, logits))
+        votes = audit.votes(Request(owners, keys, partial(self._logits, points, keys, clouds)))
         self.on_votes(len(votes))
         return votes
 
@@ -234,7 +231,7 @@ class Classifier:
 
     def _run(self, backend: Backend, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
         assumptions.check_finite(clouds)
-        if backend is self.reference:
+        if isinstance(backend, Reference):
             logits = backend.logits(clouds, keys)
             assumptions.check_logits(logits)
             return logits.cpu().numpy()
