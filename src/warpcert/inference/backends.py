@@ -85,6 +85,8 @@ class UsersReference(Reference):
 
     def _check_batches(self, clouds: Tensor, logits: Tensor) -> None:
         """In full at first, and again whenever a call's last cloud gets other logits alone."""
+        if len(clouds) == 1 and not self._full_checks_left:
+            return
         size = self.batcher.size(clouds.shape[1])
         with self.generators.borrowed():
             if self._full_checks_left or assumptions.logits_differ(self._seeded(clouds[-1:]), logits[-1:]):

@@ -15,7 +15,7 @@ from warpcert.models.folded import FoldedPointNet
 log = logging.getLogger(__name__)
 
 #: One cloud in so many also goes through the user's network, which is several times slower.
-_COMPARED = 8
+_COMPARED = 16
 
 
 class Translated(Reference):
