@@ -66,9 +66,10 @@ def smoothings(inputs):
         noise = NoiseSpec(name, wc.sigma_grid(name)[-1:], whole_scan=whole_scan)
         task = Certify.of(network.card, noise, Procedure())
         data, rates = DataSpec(inputs.modelnet, limit=10).load_for(network.card, task.whole_scan), []
-        for pruned, some in ((False, data.subset([0])), (True, data)):
+        for pruned, some in ((False, data.subset([0, 1])), (True, data)):
             classifier = Classifier(network, inputs.device)
             classifier.pruning.wanted &= pruned
+            classifier(data.points)  # Builds the unpruned layers; so few clouds get no table.
             rates.append(1100 * len(some) / timed(partial(task.run, classifier, some))[0])
         figures = *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.1f}×"
         yield name + ", whole scans" * whole_scan, *figures, f"{classifier.pruning.bytes_held() / 1e6:.0f}"

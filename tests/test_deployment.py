@@ -112,6 +112,13 @@ def test_the_file_stops_early_and_abstains_on_bad_random_numbers_or_no_points(po
         assert run(**inputs | fault)[0] == -1
 
 
+def test_exported_noise_turns_normals_as_certifying_does():
+    smoothing = wc.smoothing_for("twisting+rotation-z", [0.8, 0.3], whole_scan=True).fitted(8, None, ("normals",))
+    one_round = Round(nn.Identity(), smoothing, 8)
+    inputs = torch.randn(4, 8, 6, dtype=torch.float64), torch.rand(4, one_round.width, dtype=torch.float64)
+    torch.testing.assert_close(torch.export.export(one_round, inputs).module()(*inputs), one_round(*inputs))
+
+
 def test_what_cannot_be_deployed_is_refused_and_nothing_is_lost(cli, pointnet):
     Path("mine.onnx").write_text("mine")
     np.save("chair.npy", sampled("chair", 200))

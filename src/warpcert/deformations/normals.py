@@ -9,6 +9,7 @@ from warpcert.features import NORMALS, Features, columns_of
 
 #: Takes coordinates (..., N, 3) to where a deformation, or its noise, puts them.
 Motion = Callable[[Tensor], Tensor]
+_STEP = 2.0**-20
 
 
 def carried(clouds: Tensor, features: Features, move: Motion, *, affine: bool, per_point: bool) -> Tensor:
@@ -29,6 +30,8 @@ def _jacobian(points: Tensor, move: Motion, affine: bool) -> list[Tensor]:
     if affine:  # Its images of the axes and the origin settle it.
         images = move(axes)
         return list((images[..., :3, :] - images[..., 3:, :]).split(1, -2))
+    if torch.compiler.is_exporting():  # Derivatives cannot be exported. A deployed scan is in float64.
+        return [(move(points + _STEP * axis) - move(points - _STEP * axis)) / (2 * _STEP) for axis in axes[:3]]
     with torch.inference_mode(False):
         points = points.clone()
         return [torch.func.jvp(move, (points,), (axis.expand_as(points).clone(),))[1] for axis in axes[:3]]
