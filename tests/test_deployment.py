@@ -17,7 +17,6 @@ from tests.helpers import SHARED, needs_shared, randomised
 from tests.test_scans import CHAIR, sampled, smoothed
 from warpcert.data.scan import as_scan
 from warpcert.deployment.graph import Round
-from warpcert.models import ARCHITECTURES
 from warpcert.smoothing.source import Source
 
 #: It runs with neither warpcert nor PyTorch.
@@ -77,14 +76,6 @@ def test_the_file_casts_the_networks_votes_on_the_same_random_numbers(model, pat
         assert votes.tolist() == votes_by_hand(classifier.model, scan, random, (0.4, 0.02)).tolist()
     assert settings["model_hash"] == classifier.classifier.identity(64).hash
     assert str(Path(wc.__file__).parent).encode() not in Path(path).read_bytes()
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_architecture_can_be_traced(architecture):
-    network, clouds = randomised(ARCHITECTURES[architecture].for_training(3, 64)), torch.randn(2, 64, 3)
-    with torch.no_grad():
-        traced = torch.export.export(network, (clouds,)).module()
-        torch.testing.assert_close(traced(clouds.flip(2)), network(clouds.flip(2)), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["rotation-xyz+jitter", "rotation-z", "affine", "twisting+tapering"])

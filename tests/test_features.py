@@ -130,6 +130,28 @@ def test_a_missing_feature_is_named(name, features, why):
         wc.load_cloud(name, features=features)
 
 
+def test_a_time_stamp_is_not_taken_for_x_because_a_feature_is_wanted():
+    text("", np.sort(POINTS[:, :1], 0), POINTS)(Path("timed.xyz"))
+    with pytest.raises(wc.WarpcertError, match="an id or a time"):
+        wc.load_cloud("timed.xyz", features="intensity")
+
+
+def test_pytorch_geometric_gives_and_gets_normals():
+    from torch_geometric.data import Data
+    from torch_geometric.nn import global_mean_pool
+
+    class MeanNormal(nn.Module):
+        def forward(self, data):
+            return global_mean_pool(data.normal + 2 * data.x, data.batch)
+
+    items = [
+        Data(pos=torch.tensor(POINTS), normal=torch.tensor(sign * NORMALS), y=torch.tensor([0])) for sign in (1, -1)
+    ]
+    clouds = wc.load_dataset(items, features="normals").points
+    logits = wc.load_model(MeanNormal(), features="normals")(clouds)
+    np.testing.assert_allclose(logits, 3 * np.outer([1, -1], NORMALS.mean(0)), atol=1e-5)
+
+
 def test_a_concave_face_has_one_normal():
     Path("l.off").write_text("OFF\n6 1 0\n2 1 0\n1 1 0\n1 2 0\n0 2 0\n0 0 0\n2 0 0\n6 5 4 3 2 1 0\n")
     assert wc.load_cloud("l.off", 64, features="normals").points[:, 3:].unique(dim=0).tolist() == [[0, 0, -1]]

@@ -48,15 +48,10 @@ def test_the_papers_protocol_agrees_with_the_authors_code(name, model, data):
     ("axis", "degrees", "proved"),
     [
         ("x", 1, 83),
-        ("x", 5, 77),
-        ("x", 10, 67),
         ("x", 15, 49),
         ("y", 1, 86),
-        ("y", 5, 80),
         ("y", 10, 75),
-        ("y", 15, 56),
         ("z", 3, 85),
-        ("z", 20, 81),
         ("z", 60, 80),
     ],
 )

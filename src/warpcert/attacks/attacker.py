@@ -276,7 +276,7 @@ def attack(
     """
     against: Smoothing | str | Deformation | None = deformation
     if isinstance(model, SmoothedClassifier):
-        classifier, against, taken = model.classifier, model.smoothing, model._input(cloud)
+        classifier, against, taken = model.classifier, model.smoothing, model.taken(cloud)
         if deformation is not None and deformation_for(deformation) != model.smoothing.deformation:
             raise WarpcertError(
                 f"this classifier is smoothed against {model.smoothing.deformation.name}, and is attacked with that"

@@ -106,7 +106,7 @@ class SmoothedClassifier(nn.Module):
             index: Use the noise that the object at this place in a dataset gets.
         """
         asked = None if radius is None else self.smoothing.asked_sizes(radius)
-        edits, taken = self.smoothing.checked_edits(added, deleted), self._input(cloud)
+        edits, taken = self.smoothing.checked_edits(added, deleted), self.taken(cloud)
         procedure = Procedure(samples, selection_samples, alpha, seed, asked, edits=edits)
         check_can_certify(self.smoothing, procedure, extent_of(taken, self.smoothing))
         indices = [whole_number("index", index, 0, 2**63)]
@@ -141,14 +141,19 @@ class SmoothedClassifier(nn.Module):
             samples: As for `predict`.
             alpha: As for `predict`.
         """
-        procedure, inputs = Procedure(samples, alpha=alpha), map(self._input, clouds)
+        procedure, inputs = Procedure(samples, alpha=alpha), map(self.taken, clouds)
         prediction_looks(procedure)  # Refuses too few samples now, not at the first answer.
         batches = iter(lambda: list(islice(inputs, _AT_ONCE)), [])
         return (
             answer for some in batches for answer in predict_clouds(self.classifier, self.smoothing, procedure, some)
         )
 
-    def _input(self, given: Any) -> Cloud:
+    def taken(self, given: Any) -> Cloud:
+        """An object as this classifier reads it, after its checks.
+
+        Args:
+            given: As `cloud` is for `certify`.
+        """
         if self.smoothing.whole_scan:
             cloud = as_scan(given, features=self.smoothing.features).as_cloud(1, "sphere")
             check_proportion(self.smoothing, cloud)

@@ -6,23 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from warpcert.data.attributes import from_arrays
 from warpcert.data.axes import checked_axis
 from warpcert.data.cache import cached_sample
 from warpcert.data.cloud import DEFAULT_POINTS, Cloud, Contents, fit_cloud, unit_of
 from warpcert.data.columns import Columns, GivenColumns, checked_columns
 from warpcert.data.dataset import Dataset
 from warpcert.data.files import read_scan
-from warpcert.data.formats.arrays import array_contents, to_numpy
+from warpcert.data.formats.arrays import array_contents
 from warpcert.data.frame import MAX_POINTS, Frame
-from warpcert.data.layouts import Entry, Source, array_source, open_source
+from warpcert.data.layouts import Entry, Source, open_source
+from warpcert.data.memory import memory_source
 from warpcert.data.scan import Scan
 from warpcert.errors import WarpcertError, blame, require_between, whole_number
 from warpcert.features import Features, GivenFeatures, check_same, checked_features
@@ -188,7 +187,7 @@ def _sources(source: Any, split: str, variant: str | None, columns: GivenColumns
         parts = [open_source(path, split.lower(), variant) for path in source]
     else:
         with blame("the dataset"):
-            parts = [_memory_source(source)]
+            parts = [memory_source(source)]
     with blame(_name(source)):
         return [_with_columns(part, chosen or part.columns, features) for part in parts]
 
@@ -202,31 +201,6 @@ def _with_columns(source: Source, columns: Columns, features: Features) -> Sourc
             contents = array_contents(entry.content, columns, features, own).with_features(features)
             entries[position] = entry._replace(content=contents)
     return replace(source, entries=entries, columns=columns, features=features)
-
-
-def _memory_source(source: Any) -> Source:
-    if isinstance(source, tuple) and len(source) == 2 and np.ndim(source[0][0]) == 2:
-        return array_source([to_numpy(cloud) for cloud in source[0]], to_numpy(source[1]))
-    iterable = isinstance(source, torch.utils.data.IterableDataset)
-    items = list(source) if iterable else [source[position] for position in range(len(source))]
-    if items and hasattr(items[0], "pos"):  # PyTorch Geometric's Data
-        part = _memory_source([(item.pos, item.y) for item in items])
-        return replace(_with_classes(part, source), beside=partial(_geometric_features, items))
-    if not items or np.ndim(items[0][0]) < 2:
-        return array_source([to_numpy(item) for item in items])
-    labels = [to_numpy(item[-1]).item() for item in items]
-    part = array_source([to_numpy(item[0]) for item in items], None if labels[0] is None else labels)
-    return _with_classes(part, source)
-
-
-def _geometric_features(items: Sequence[Any], features: Features) -> dict[str, Any]:
-    found = [from_arrays(dict(item), features, (len(item.pos),)) for item in items]
-    return {feature: [own[feature] for own in found] for feature in features if all(feature in own for own in found)}
-
-
-def _with_classes(part: Source, source: Any) -> Source:
-    names = getattr(source, "classes", None)
-    return replace(part, classes=tuple(map(str, names))) if isinstance(names, list | tuple) else part
 
 
 def choose_objects(labels: Sequence[int | None], limit: int | None, stratified: bool, seed: int) -> list[int]:

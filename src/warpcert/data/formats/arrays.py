@@ -61,8 +61,7 @@ def array_contents(array: Any, columns: Columns, features: Features = (), beside
     if columns is not None and columns != XYZ:
         return Contents(rows[:, chosen_columns(columns, (), width, width_of(inside))[:3]], attributes=attributes)
     if width > 3 and len(rows):
-        has_attributes = bool(inside) or are_normals_or_colours(rows[:256, 3:6])
-        check_unnamed(rows[:, :3], rows[0].tolist(), width, has_attributes)
+        check_unnamed(rows[:, :3], rows[0].tolist(), width, are_normals_or_colours(rows[:256, 3:6]))
     return Contents(rows[:, :3], attributes=attributes)
 
 

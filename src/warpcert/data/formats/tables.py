@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -74,22 +74,20 @@ def read_table(path: Path, columns: Columns, features: Features) -> Contents:
         header = _header(above, rows, separator)
         numeric = [column for column in range(len(rows[0])) if any(_is_numeric(row, column) for row in rows)]
         is_unnamed = not header and columns in (None, XYZ)
-        names = _names(header, rows, separator)
-        chosen = numeric[:3] if is_unnamed else _named(header, names, rows[0], columns, width_of(features))
         if is_unnamed:
             usual = _USUAL_NAMES.get((path.suffix.lower(), len(numeric)), ())
-            found = [
-                [numeric[at] for at in own] for own in attribute_columns(usual, len(numeric), None, features).values()
-            ]
+            found = attribute_columns(usual, len(numeric), None, features)
+            chosen = [numeric[place] for place in chain(range(3), *found.values())]
         else:
-            found = list(attribute_columns(names, len(rows[0]), columns, features).values())
-        chosen += [column for own in found for column in own]
+            names = _names(header, rows, separator)
+            chosen = _named(header, names, rows[0], columns, width_of(features))
+            chosen += chain(*attribute_columns(names, len(rows[0]), columns, features).values())
         file.seek(0)
         layout = _Layout(separator, rows[0], chosen, _decimal_mark(rows, chosen, separator))
         values = _read_points(file, above[-1].number if above else 0, layout)
     points = values[:, :3]
     if is_unnamed:
-        has_attributes = bool(features) or are_normals_or_colours(_values(rows, numeric[3:6]))
+        has_attributes = are_normals_or_colours(_values(rows, numeric[3:6]))
         is_xyz_first = path.suffix.lower() in XYZ_FIRST_SUFFIXES or (path.suffix.lower() == ".txt" and has_attributes)
         could_be_split = separator == "," and not any("." in cell for row in rows for cell in row)
         check_unnamed(points, rows[0], len(numeric), has_attributes, is_xyz_first and not could_be_split)
