@@ -7,6 +7,8 @@ from benchmarks.common import timed
 from warpcert.data.loading import choose_objects
 
 ASKED = {"radius": ["10deg", 0.002], "added": 1, "deleted": 1}
+#: By the points in a draw.
+JITTER_NOISE = {32: 0.03, 64: 0.04, 128: 0.05, 256: 0.06}
 
 
 def robust_scan():
@@ -16,7 +18,12 @@ def robust_scan():
 
 
 def share_certified(model, data, samples, **asked):
-    records = wc.sweep(model, data, None, samples=samples, **asked).to_dataframe()
+    try:
+        records = wc.sweep(model, data, None, samples=samples, **asked).to_dataframe()
+    except wc.WarpcertError as error:
+        if "no number of samples" not in str(error):
+            raise
+        return "out of reach"
     return f"{np.mean(records.prediction == records.label):.1%}"
 
 
@@ -33,7 +40,7 @@ def scan_sizes(inputs):
     data = inputs.data(1024, None, "train")
     held_out = data.subset(choose_objects(data.labels, len(data) // 20, True, 0))
     yield "k", "σ of jitter", "10°, 0.002, 1 added, 1 deleted", "5 added", "10 deleted and 10°"
-    for points, sigma in ((32, 0.03), (64, 0.04), (128, 0.05), (256, 0.06)):
+    for points, sigma in JITTER_NOISE.items():
         smoothing = wc.smoothing_for("rotation-xyz+jitter", [0.1, sigma], whole_scan=True)
         recipe = wc.Recipe(epochs=10, consistency=4, mirror=True)
         model = wc.train("pointnet", data, smoothing, points=points, recipe=recipe)
