@@ -218,7 +218,7 @@ class Smoothed(Target):
     def decide(self, cloud: Cloud, test: Test) -> Prediction:
         seeds = np.random.SeedSequence(self.procedure.seed, spawn_key=(self.index, _TEST, test.number))
         procedure, seed = Procedure(test.samples, alpha=test.alpha), int.from_bytes(seeds.generate_state(4).tobytes())
-        [answer] = predict_clouds(self.classifier, self.smoothing, procedure, [cloud], seed)
+        [answer] = predict_clouds(self.classifier, self.smoothing, procedure, [cloud], seed, self.procedure.samples)
         self.spent += sum(answer.votes.values())
         return answer
 
@@ -240,7 +240,7 @@ class Smoothed(Target):
             yield noisy.nan_to_num(0, 0, 0).unflatten(0, clouds.shape[:2]), noise.keys
 
     def _evaluate(self, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
-        return self.classifier.rough_logits(clouds, keys)
+        return self.classifier.rough_logits(clouds, keys, self.procedure.samples)
 
     def _wins(self, logits: np.ndarray) -> np.ndarray:
         """A test needs a clear winner, so a tie between two rivals is no win."""

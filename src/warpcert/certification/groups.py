@@ -62,12 +62,17 @@ def _certify(chain: Sequence[Smoothing], procedure: Procedure, sampler: Sampler)
 
 
 def predict_clouds(
-    classifier: Classifier, smoothing: Smoothing, procedure: Procedure, clouds: Sequence[Cloud], seed: int | None = None
+    classifier: Classifier,
+    smoothing: Smoothing,
+    procedure: Procedure,
+    clouds: Sequence[Cloud],
+    seed: int | None = None,
+    draws: int = _EARLY_DRAWS,
 ) -> Iterator[Prediction]:
-    """Without a `seed` the noise is fresh: an attacker who knew it could aim at it."""
+    """Without a `seed` the noise is fresh: an attacker who knew it could aim at it. About `draws` are expected."""
     for members in _groups(classifier, smoothing, clouds, _EARLY_DRAWS):
         own_seed = secrets.randbits(128) if seed is None else seed
-        group = _Group(classifier, clouds[members], range(len(clouds))[members], own_seed, _EARLY_DRAWS)
+        group = _Group(classifier, clouds[members], range(len(clouds))[members], own_seed, draws)
         for found, precision in group.run(
             [smoothing], lambda sampler: algorithms.predict(sampler, smoothing, procedure)
         ):

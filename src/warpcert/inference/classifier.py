@@ -86,6 +86,11 @@ class Classifier:
             self._backends[points] = self._backends_at(points)
         return self._backends[points]
 
+    def _fastest_first(self, points: int, draws: int) -> list[Backend]:
+        return (
+            [self.reference] if self.reference.random else self.pruning.added_to(self.backends(points), points, draws)
+        )
+
     def _backends_at(self, points: int) -> list[Backend]:
         if self.dtype == torch.float32:
             return [self.reference]
@@ -161,11 +166,11 @@ class Classifier:
         with self._running():
             return self._logits(clouds.shape[1], seeds, lambda rows: clouds[rows].to(self.device), self.reference, rows)
 
-    def rough_logits(self, clouds: Tensor, keys: np.ndarray) -> np.ndarray:
-        """From the fastest backend, under no audit: enough to steer a search, and evidence of nothing."""
+    def rough_logits(self, clouds: Tensor, keys: np.ndarray, draws: int) -> np.ndarray:
+        """From the fastest backend for a job of `draws`, under no audit: enough to steer a search, and no evidence."""
         points = clouds.shape[1]
         self.probe_logits(points)
-        backend = self.reference if self.reference.random else self.backends(points)[0]
+        backend = self._fastest_first(points, draws)[0]
         with self._running():
             logits = self._logits(
                 points, keys, lambda rows: clouds[rows].to(self.device), backend, np.arange(len(keys))
@@ -190,7 +195,7 @@ class Classifier:
         """
         self.probe_logits(points)
         results: dict[int, tuple[Result, str]] = {}
-        waiting, backends = list(range(objects)), self.pruning.added_to(self.backends(points), points, draws)
+        waiting, backends = list(range(objects)), self._fastest_first(points, draws)
         while waiting:
             if self.reference.random:  # No shortcut would draw the same numbers.
                 backends = [self.reference]
