@@ -246,6 +246,15 @@ def test_training_certifying_predicting_and_auditing_with_colours(cli):
     for command in ("audit run.sqlite", "attack --run run.sqlite"):
         assert (outcome := cli(f"{command} --model m.safetensors")).code == 0, outcome.err
     assert cli("report run.sqlite").code == 0
+    Path("study.toml").write_text(
+        """
+        samples = 100
+        models = [{ name = "net", model = "m.safetensors" }]
+        datasets = [{ name = "cones", path = "cones.h5", limit = 2 }]
+        certify = [{ deformations = ["rotation-z+jitter"], sigmas = ["0.2+0.02"] }]
+        """
+    )
+    assert [record["prediction"] for record in wc.run_study("study.toml").records()] == [0, 1]
     np.save("bare.npy", shape)
     assert "x, y, z and colours take 6" in cli("certify bare.npy --model m.safetensors").error
 

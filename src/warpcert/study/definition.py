@@ -140,7 +140,8 @@ class _Planner:
 
     def _job(self, case: _Case, network: Network, task: Task) -> Job:
         card = network.card
-        expects = Card(case.points or card.points, "z", card.normalization, card.classes, layout=card.layout)
+        points = case.points or card.points
+        expects = Card(points, "z", card.normalization, card.classes, layout=card.layout, features=card.features)
         return Job.of(
             case.model.name, network, self.load_data(case.dataset, expects, task.whole_scan), task, self.batch_size
         )
