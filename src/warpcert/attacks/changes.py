@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpcert.data.axes import to_z_up
 from warpcert.data.cloud import Cloud
 from warpcert.deformations import Deformation
 
@@ -57,9 +56,7 @@ class Subject(NamedTuple):
 
     @property
     def _centre(self) -> Tensor:
-        return torch.tensor(
-            to_z_up(np.array(self.cloud.frame.centre), self.cloud.frame.up).tolist(), dtype=torch.float64
-        )
+        return torch.tensor(self.cloud.frame.z_up_centre, dtype=torch.float64)
 
     def changed(self, edit: Edit, deformation: Deformation, parameters: list[float]) -> Cloud:
         """With no `parameters`, it is only edited."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from warpcert import ops
 from warpcert.data.attributes import Attributes, standardised
 from warpcert.data.axes import checked_axis, from_z_up, to_z_up
-from warpcert.data.frame import MAX_POINTS, Frame, RowOrder
+from warpcert.data.frame import MAX_POINTS, Frame, RowOrder, blended
 from warpcert.errors import WarpcertError, first_line, look_up, require_between
 from warpcert.features import NORMALS, Features, check_same, described, width_of
 
@@ -48,10 +48,8 @@ class Contents(NamedTuple):
         for feature in features:
             if feature not in self.attributes:
                 values = _triangle_normals(self.vertices[chosen])
-            elif weights is None:
-                values = self.attributes[feature][chosen]
             else:
-                values = (self.attributes[feature][chosen] * weights[..., None]).sum(1)
+                values = blended(self.attributes[feature][chosen], weights)
             values = values.astype(np.float32)
             columns.append(to_z_up(values, up) if feature == NORMALS else values)
         return np.hstack(columns)
@@ -210,5 +208,5 @@ def _sample_surface(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw points by area, then keep the most spread out: the even spacing that ModelNet's clouds have."""
     corners, weights = surface_points(vertices, faces, min(8 * count, count + 2**16), seed)
-    kept = _spread_out((vertices[corners] * weights[..., None]).sum(1), count, up)
+    kept = _spread_out(blended(vertices[corners], weights), count, up)
     return corners[kept].astype(np.int64), weights[kept]

@@ -52,6 +52,11 @@ def _closeness(distances: np.ndarray, neighbours: np.ndarray) -> float:
     return float(distances[np.arange(len(neighbours)), neighbours].mean() / (distances.mean() or 1))
 
 
+def blended(picked: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Values at points on a mesh, from those at their triangles' corners. Without weights they are a cloud's rows."""
+    return picked if weights is None else (picked * weights[..., None]).sum(1)
+
+
 class ScanFacts(NamedTuple):
     """What a certificate for a whole scan depends on."""
 
@@ -81,6 +86,10 @@ class Frame:
     #: What each point carries beside x, y and z.
     features: Features = ()
 
+    @property
+    def z_up_centre(self) -> np.ndarray:
+        return to_z_up(np.array(self.centre), self.up)
+
     def pick(self, vertices: np.ndarray) -> np.ndarray:
         if self.scan:
             raise WarpcertError("this frame is a whole scan's; read the scan with load_scan")
@@ -88,8 +97,7 @@ class Frame:
             raise WarpcertError(
                 f"the frame was made for {self.source_points:,} points in a fixed order, not {len(vertices):,}"
             )
-        picked = vertices[self.chosen].astype(np.float64)
-        return picked if self.weights is None else (picked * self.weights[..., None]).sum(1)
+        return blended(vertices[self.chosen].astype(np.float64), self.weights)
 
     def apply(self, vertices: np.ndarray) -> np.ndarray:
         points = to_z_up((self.pick(vertices) - self.centre) / self.scale, self.up)

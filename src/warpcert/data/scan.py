@@ -11,7 +11,7 @@ from torch import Tensor
 from warpcert.data.axes import checked_axis, from_z_up, to_z_up
 from warpcert.data.cloud import Cloud, Contents, centre_and_scale, checked_points, surface_points, usable_rows
 from warpcert.data.formats.arrays import to_numpy
-from warpcert.data.frame import Frame, ScanFacts
+from warpcert.data.frame import Frame, ScanFacts, blended
 from warpcert.errors import WarpcertError
 from warpcert.features import Features, check_same, columns_of, described, width_of
 
@@ -45,11 +45,11 @@ class Scan:
         weights = None
         if contents.faces is not None:
             rows, weights = surface_points(vertices, contents.faces, MESH_POINTS, seed)
-            vertices = (vertices[rows] * weights[..., None]).sum(1)
+            vertices = blended(vertices[rows], weights)
         elif len(rows) < len(vertices):
             vertices = vertices[rows]
         points = to_z_up(np.array(vertices, np.float32 if vertices.dtype == np.float32 else np.float64), up)
-        centre, scale = (to_z_up(np.array(frame.centre), frame.up), frame.scale) if frame else _fitted(points)
+        centre, scale = (frame.z_up_centre, frame.scale) if frame else _fitted(points)
         ends = np.array([points[:, 2].min(), points[:, 2].max()], np.float64)
         frame = Frame(
             centre=tuple(from_z_up(centre, up).tolist()),
@@ -119,5 +119,5 @@ def take_rows(clouds: Sequence[Cloud], owners: np.ndarray, choices: np.ndarray, 
         assert whole is not None
         taken[own] = whole.take((choices[own] * len(whole)).astype(np.int64), 0, mode="clip")
         if framed:
-            taken[own, :, :3] = (taken[own, :, :3] - to_z_up(np.array(frame.centre), frame.up)) / frame.scale
+            taken[own, :, :3] = (taken[own, :, :3] - frame.z_up_centre) / frame.scale
     return torch.from_numpy(taken)

@@ -267,7 +267,7 @@ class Sweep(Series[CertifySettings]):
         settings = self.settings
         cells = {
             "object": record["name"],
-            "class": "abstains" if record["prediction"] is None else self.class_name(record["prediction"]),
+            "class": self.class_name(record["prediction"]),
         }
         if not settings.any_size_holds:
             unit = radius_unit(settings) if settings.whole_scan else ""

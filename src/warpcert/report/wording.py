@@ -138,8 +138,11 @@ def _whole_scan_sentences(settings: CertifySettings, risk: str) -> str:
 
 def _features_sentence(settings: CertifySettings) -> str:
     """What the proof takes to happen to the other columns."""
-    clauses = [f"{feature} stay with their point" for feature in settings.features if feature == COLOURS]
-    clauses += [f"{feature} stays with its point" for feature in settings.features if feature == INTENSITY]
+    clauses = []
+    if COLOURS in settings.features:
+        clauses.append("colours stay with their point")
+    if INTENSITY in settings.features:
+        clauses.append("intensity stays with its point")
     if NORMALS in settings.features:
         clauses.append("normals turn with the surface")
         if per_point := [part.name for part in settings.parts if part.per_point]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from warpcert.data.frame import MAX_POINTS
 from warpcert.errors import look_up, whole_number
 from warpcert.units import METRES
 
@@ -18,6 +19,6 @@ class WholeScan:
 
     def __post_init__(self) -> None:
         if self.points is not None:
-            object.__setattr__(self, "points", whole_number("points", self.points, 1, 100_000))
+            object.__setattr__(self, "points", whole_number("points", self.points, 1, MAX_POINTS))
         if self.units is not None:
             look_up("unit of length", self.units, METRES)
