@@ -266,3 +266,10 @@ def test_real_normals_are_perpendicular_to_their_surface_once_z_is_up():
         points, normals = cloud[:, :3], cloud[:, 3:]
         steps = points[torch.cdist(points[:300], points).topk(2, largest=False).indices[:, 1]] - points[:300]
         assert torch.cosine_similarity(steps, normals[:300]).abs().median() < 0.2
+
+
+@pytest.mark.parametrize("name", ["plain", "ply_data_test0", "test_objectdataset"])
+def test_every_hdf5_layout_reads_the_arrays_beside_its_points(name):
+    points, colours = np.random.default_rng(0).random((2, 1, 16, 3))
+    write_h5(f"{name}.h5", data=points, rgb=colours, label=[0])
+    assert wc.load_dataset(f"{name}.h5", features="colours").points[..., 3:].numpy() == pytest.approx(colours)

@@ -136,7 +136,7 @@ def _array_files(paths: Sequence[Path]) -> Source:
         layout, classes = "ModelNet, HDF5 shards", source.classes or known
         return Source(layout, source.entries, classes, "y", normalized=True, in_order=True, beside=beside)
     if "_objectdataset" in paths[0].name:
-        return Source("ScanObjectNN, HDF5", source.entries, SCANOBJECTNN, "y", in_order=True)
+        return Source("ScanObjectNN, HDF5", source.entries, SCANOBJECTNN, "y", in_order=True, beside=beside)
     return source
 
 
