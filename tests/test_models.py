@@ -166,3 +166,16 @@ def test_saved_arguments_cannot_run_code_either():
     with pytest.raises(wc.WarpcertError, match="could run code"):
         loaded({"state_dict": upstream_state("pointnet"), "args": argparse.Namespace(extra=Payload())})
     assert not Path("ran").exists()
+
+
+def test_whitening_is_the_inverse_root_of_the_covariance_and_spares_flat_clouds():
+    network, seen = ARCHITECTURES["pointnet-whitened"](5).eval(), []
+    network.shared.register_forward_pre_hook(lambda module, arguments: seen.append(arguments[0].numpy()))
+    clouds = torch.randn(4, 200, 3) @ torch.randn(4, 3, 3) + 5
+    clouds[2, :, 2], clouds[3] = 1, 1
+    network(clouds)
+    for cloud, whitened in zip(clouds[:3].double().numpy(), seen[0]):
+        variances, axes = np.linalg.eigh(np.cov(cloud.T, bias=True))
+        spreads = np.sqrt((variances + 0.003 * variances.sum()) / 1.003)
+        assert whitened == pytest.approx((cloud - cloud.mean(0)) @ (0.4 * axes / spreads) @ axes.T, abs=2e-3)
+    assert not seen[0][3].any()

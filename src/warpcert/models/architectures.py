@@ -9,11 +9,12 @@ from torch import nn
 from warpcert.models.curvenet import CurveNet
 from warpcert.models.dgcnn import DGCNN
 from warpcert.models.network import Network
-from warpcert.models.pointnet import AlignedPointNet, PointNet, TNetPointNet
+from warpcert.models.pointnet import AlignedPointNet, PointNet, TNetPointNet, WhitenedPointNet
 from warpcert.models.pointnet2 import PointNet2
 
 ARCHITECTURES: dict[str, type[Network]] = {
-    network.architecture: network for network in (PointNet, TNetPointNet, AlignedPointNet, PointNet2, DGCNN, CurveNet)
+    network.architecture: network
+    for network in (PointNet, TNetPointNet, AlignedPointNet, WhitenedPointNet, PointNet2, DGCNN, CurveNet)
 }
 #: What every module has, and the card, which describes a network and is hashed apart.
 _IDLE = {*vars(nn.Module()), "card"}

@@ -5,10 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from warpcert.deformations.normals import carried
 from warpcert.features import NORMALS, columns_of
 from warpcert.models.network import Network
 from warpcert.ops import MLP, eigenvectors
 from warpcert.ops.pooling import Pooling
+
+#: Whitening adds this share of a cloud's variance in every direction, so that a flat object stays flat.
+_LEAST_VARIANCE = 0.003
+#: Enough to converge at that share. The spread leaves a cloud about the size of a normalised one.
+_WHITENING_STEPS, _WHITENED_SPREAD = 10, 0.4
 
 
 class PointNet(Network):
@@ -48,6 +54,33 @@ class AlignedPointNet(PointNet):
             for feature, own in columns_of(self.card.features).items():
                 columns.append(points[..., own] @ axes if feature == NORMALS else points[..., own])
         return super().classify(torch.cat(columns, -1))
+
+
+class WhitenedPointNet(PointNet):
+    """PointNet on the cloud stretched to one spread in every direction. An affine map then does little but turn it."""
+
+    architecture = "pointnet-whitened"
+
+    def classify(self, points: Tensor) -> Tensor:
+        with torch.autocast(points.device.type, enabled=False):
+            centre = points[..., :3].mean(1, keepdim=True)
+            matrix = _whitening(points[..., :3] - centre)
+            points = carried(
+                points, self.card.features, lambda own: (own - centre) @ matrix, affine=True, per_point=False
+            )
+        return super().classify(points)
+
+
+def _whitening(centred: Tensor) -> Tensor:
+    """The covariance's inverse square root, by the coupled Newton-Schulz iteration. Being symmetric, it turns nothing."""
+    identity = torch.eye(3, dtype=centred.dtype, device=centred.device)
+    covariance = centred.mT @ centred / centred.shape[1]
+    variance = (covariance * identity).sum((1, 2), keepdim=True).clamp(min=1e-30)
+    root, inverse = (covariance / variance + _LEAST_VARIANCE * identity) / (1 + _LEAST_VARIANCE), identity
+    for _ in range(_WHITENING_STEPS):
+        step = 1.5 * identity - 0.5 * inverse @ root
+        root, inverse = root @ step, step @ inverse
+    return inverse * (_WHITENED_SPREAD * variance.rsqrt())
 
 
 class TNet(nn.Module):
