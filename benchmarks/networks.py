@@ -1,6 +1,7 @@
 """Evaluations a second, beside the baseline; and whether the votes stay those of plain float32."""
 
 import copy
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -13,6 +14,7 @@ from warpcert.certification.groups import certify_clouds
 from warpcert.certification.procedure import Procedure
 from warpcert.inference import Classifier
 from warpcert.ops.devices import true_float32
+from warpcert.progress import Progress
 from warpcert.training.trainer import Trainer
 
 SMOOTHING = wc.smoothing_for("twisting", 0.8)
@@ -89,17 +91,18 @@ def training(inputs):
     """One step of 128 clouds. Ours also samples the points and runs Muon; the baseline runs Adam."""
     yield "PointNet training step, points", "baseline ms", "warpcert ms", "ratio"
     for points in (64, 128, 1024):
-        data, generator = inputs.data(1024, 1100, "train"), np.random.default_rng(0)
+        data = inputs.data(1024, 1100, "train")
         network = inputs.published(64).to(inputs.device).train()
         network.card = wc.load_model("pointnet", points=points).card
         baseline, trainer = Baseline(network), Trainer(network, data, None, wc.Recipe(), inputs.device)
-        adam, clouds = torch.optim.Adam(baseline.parameters()), trainer.clouds[:128, :points]
+        adam, clouds = torch.optim.Adam(baseline.parameters()), trainer.examples.clouds[:128, :points]
 
-        def plain_step(baseline=baseline, adam=adam, clouds=clouds, labels=trainer.labels[:128]):
+        def plain_step(baseline=baseline, adam=adam, clouds=clouds, labels=trainer.examples.labels[:128]):
             adam.zero_grad()
             torch.nn.functional.cross_entropy(baseline(clouds), labels).backward()
             adam.step()
 
         slow = min(timed(plain_step)[0] for _ in range(3))
-        fast = min(timed(lambda: trainer.step(np.arange(128), generator, 0.1))[0] for _ in range(5))  # noqa: B023
-        yield points, f"{1000 * slow:.0f}", f"{1000 * fast:.0f}", f"{slow / fast:.1f}×"
+        with Progress("Training", 3 * trainer.steps) as progress:
+            fast = min(timed(partial(trainer._epoch, epoch, progress))[0] for epoch in range(3)) / trainer.steps
+        yield points, f"{1000 * slow:,.1f}", f"{1000 * fast:,.1f}", f"{slow / fast:.1f}×"

@@ -42,7 +42,7 @@ def scan_sizes(inputs):
     yield "k", "σ of jitter", "10°, 0.002, 1 added, 1 deleted", "5 added", "10 deleted and 10°"
     for points, sigma in JITTER_NOISE.items():
         smoothing = wc.smoothing_for("rotation-xyz+jitter", [0.1, sigma], whole_scan=True)
-        recipe = wc.Recipe(epochs=10, consistency=4, mirror=True)
+        recipe = wc.Recipe(epochs=10, consistency=4)
         model = wc.train("pointnet", data, smoothing, points=points, recipe=recipe)
         questions = ASKED, {"radius": [1e-9, 1e-9], "added": 5}, {"radius": ["10deg", 1e-9], "deleted": 10}
         yield points, sigma, *(share_certified(model, held_out, 2000, **asked) for asked in questions)

@@ -10,6 +10,8 @@ from tests.helpers import randomised
 from warpcert.inference import Classifier
 from warpcert.models import ARCHITECTURES
 from warpcert.ops import eigenvectors, fallback
+from warpcert.progress import Progress
+from warpcert.training import trainer
 
 GPUS = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
 DEVICE = os.environ.get("WARPCERT_TEST_DEVICE") or next(iter(GPUS), None)
@@ -70,6 +72,20 @@ def test_training_runs_on_the_last_device(objects):
     data, device = objects.subset([0, 1, 2, 3] * 16), [DEVICE, *GPUS][-1]
     network = wc.train("pointnet2", data, recipe=wc.Recipe(epochs=1), device=device)
     assert all(parameter.isfinite().all() for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_replayed_steps_learn_as_ordinary_ones_do(name, objects, monkeypatch):
+    """The data and the rate change at every step, so a recording that kept either would go astray."""
+    data, losses = objects.subset([0, 1, 2, 3] * 64), []
+    for wrapper in (trainer.Replayed, lambda step, device: step):
+        monkeypatch.setattr(trainer, "Replayed", wrapper)
+        torch.manual_seed(0)
+        network = ARCHITECTURES[name].for_training(4, 64).to(DEVICE)
+        own = trainer.Trainer(network, data, None, wc.Recipe(4, learning_rate=0.002), torch.device(DEVICE))
+        with Progress("", 1) as progress:
+            losses.append([own._epoch(epoch, progress) for epoch in range(4)])
+    assert losses[0] == pytest.approx(losses[1], rel=0.15) and losses[0][-1] < 0.7 * losses[0][0]
 
 
 @pytest.mark.skipif(len(GPUS) < 2, reason="needs several GPUs")

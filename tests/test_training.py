@@ -8,6 +8,8 @@ import torch
 
 import warpcert as wc
 from warpcert.models import ARCHITECTURES, model_hash
+from warpcert.training import trainer
+from warpcert.training.examples import Examples
 from warpcert.training.losses import training_loss
 from warpcert.training.trainer import Trainer
 
@@ -29,6 +31,49 @@ def test_every_architecture_learns(name, objects):
     assert (network.card.points, network.card.classes) == (points, ("bottle", "chair", "cone", "table"))
 
 
+def examples_of(rows, count, features=None, normalize=True, **recipe):
+    """`count` versions of one object, each with its points in the object's order. The last column numbers them."""
+    numbered = np.column_stack([rows, np.arange(len(rows))])
+    data = wc.load_dataset((numbered[None], [0]), features=features or "intensity", normalize=normalize)
+    examples = Examples(data, len(rows), None, wc.Recipe(stretch=0, **recipe), torch.device("cpu"))
+    [(clouds, _)] = examples.batches(np.zeros((1, count), int), np.random.default_rng(0))
+    original = data.points[0]
+    return original[original[:, -1].argsort()].numpy(), clouds[:, clouds[0, :, -1].argsort()].numpy()
+
+
+@pytest.mark.parametrize("turn", [True, False])
+@pytest.mark.parametrize("mirror", [True, False])
+def test_objects_are_turned_and_mirrored_about_the_vertical_unless_that_is_turned_off(objects, turn, mirror):
+    options = {name: False for name, wanted in (("turn", turn), ("mirror", mirror)) if not wanted}
+    original, clouds = examples_of(objects.points[0], 800, **options)
+    maps = np.linalg.pinv(original[:, :3]) @ clouds[..., :3]
+    assert maps @ maps.transpose(0, 2, 1) == pytest.approx(np.tile(np.eye(3), (800, 1, 1)), abs=1e-4)
+    assert maps[:, 2, 2] == pytest.approx(1, abs=1e-4)
+    assert np.mean(np.linalg.det(maps) < 0) == pytest.approx(0.5 * mirror, abs=0.06)
+    eighths = np.round(np.arctan2(maps[:, 0, 1], maps[:, 0, 0]) * 4 / np.pi).astype(int) % 8
+    expected = [1 / 8] * 8 if turn else [1 - mirror / 2, 0, 0, 0, mirror / 2, 0, 0, 0]
+    assert np.bincount(eighths, minlength=8) / 800 == pytest.approx(expected, abs=0.05)
+
+
+def test_an_object_that_is_not_normalised_turns_where_it_stands_with_its_normals():
+    normals = torch.nn.functional.normalize(torch.randn(32, 3), dim=1).numpy()
+    centre = np.array([40, -7, 3])
+    rows = np.hstack([centre + normals - normals.mean(0), normals])
+    _, clouds = examples_of(rows, 20, "normals,intensity", normalize=False)
+    assert clouds[..., :3] - centre == pytest.approx(clouds[..., 3:6] - clouds[..., 3:6].mean(1)[:, None], abs=1e-4)
+    assert clouds[:, 0, 0].std() > 0.1
+
+
+def test_classes_that_differ_by_heading_are_learnt_with_turning_off_and_the_last_line_is_the_saved_model(cli, objects):
+    chair = objects.points[0]
+    np.savez("set.npz", data=torch.stack([chair, chair[:, [1, 0, 2]]] * 128), label=["north", "east"] * 128)
+    outcome = cli("train set.npz --points 32 --epochs 3 --no-turn --no-mirror --out own.safetensors")
+    assert wc.load_model("own.safetensors").card.training["validation_accuracy"] == 1
+    assert outcome.err.splitlines()[-2].endswith("validation accuracy 100.0%")
+    assert cli("train set.npz --points 32 --epochs 1 --limit 8 --out any.safetensors").code == 0
+    assert wc.load_model("any.safetensors").card.training.items() >= {("turn", True), ("mirror", True)}
+
+
 def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkeypatch):
     smoothing, drawn = wc.smoothing_for("tapering", 0.3), []
     apply = type(smoothing).apply
@@ -40,17 +85,17 @@ def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkey
 
 
 def test_the_consistency_loss_is_the_divergence_from_the_mean():
-    logits, labels = torch.tensor([[[0.8, 0.2]], [[0.4, 0.6]]]).log(), torch.tensor([0])
+    logits, labels = torch.tensor([[0.8, 0.2], [0.4, 0.6]]).log(), torch.tensor([0, 0])
     divergence = (
         0.6 * np.log(0.6 / 0.8) + 0.4 * np.log(0.4 / 0.2) + 0.6 * np.log(0.6 / 0.4) + 0.4 * np.log(0.4 / 0.6)
     ) / 2
-    assert float(training_loss(logits, labels, 3) - training_loss(logits, labels, 0)) == pytest.approx(
+    assert float(training_loss(logits, labels, 2, 3) - training_loss(logits, labels, 2, 0)) == pytest.approx(
         3 * divergence, abs=1e-6
     )
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(data, monkeypatch):
-    whole, step, steps = wc.train("pointnet", data, points=16, recipe=QUICK), Trainer.step, []
+    whole, step, steps = wc.train("pointnet", data, points=16, recipe=QUICK), Trainer._step, []
 
     def counted(*arguments):
         steps.append(None)
@@ -58,7 +103,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, monkeypatch):
             raise KeyboardInterrupt
         return step(*arguments)
 
-    monkeypatch.setattr(Trainer, "step", counted)
+    monkeypatch.setattr(Trainer, "_step", counted)
+    monkeypatch.setattr(trainer, "_SECONDS_BETWEEN_SAVES", 0)
     with pytest.raises(KeyboardInterrupt):
         wc.train("pointnet", data, points=16, recipe=QUICK, out="model.safetensors")
     with pytest.raises(wc.WarpcertError, match="other data or settings"):

@@ -114,8 +114,10 @@ def _split(rows: np.ndarray, features: Features) -> Contents:
 def take_rows(clouds: Sequence[Cloud], owners: np.ndarray, choices: np.ndarray, framed: bool) -> Tensor:
     """(draws, k, 3) in float64: from each draw's scan, the rows that its uniform `choices` fall on."""
     taken = np.empty((*choices.shape, width_of(clouds[0].frame.features)))
-    for owner in np.unique(owners):
-        own, whole, frame = owners == owner, clouds[owner].whole, clouds[owner].frame
+    order = np.argsort(owners, kind="stable")
+    present, starts = np.unique(owners[order], return_index=True)
+    for owner, own in zip(present, np.split(order, starts[1:])):
+        whole, frame = clouds[owner].whole, clouds[owner].frame
         assert whole is not None
         taken[own] = whole.take((choices[own] * len(whole)).astype(np.int64), 0, mode="clip")
         if framed:

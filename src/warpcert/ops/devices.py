@@ -32,6 +32,11 @@ def has_triton(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def is_recording(tensor: Tensor) -> bool:
+    """Whether work on it goes into a CUDA graph, in which nothing may wait for the GPU."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _has_bfloat16() -> bool:
     """Whether the processor has bfloat16 products, and oneDNN will use them. Its settings can forbid that."""
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from warpcert.ops.devices import is_recording
 from warpcert.ops.fallback import kernel_or_reference
 from warpcert.ops.reference import smallest
 from warpcert.ops.tiles import map_tiles
@@ -21,7 +22,7 @@ def eigenvectors(matrices: Tensor) -> Tensor:
 
 
 def _by_library(matrices: Tensor) -> Tensor | None:
-    if matrices.device.type not in ("cpu", "cuda"):
+    if matrices.device.type not in ("cpu", "cuda") or is_recording(matrices):
         return None
     return map_tiles(lambda tile: torch.linalg.eigh(tile).eigenvectors, _MOST_MATRICES, matrices)
 

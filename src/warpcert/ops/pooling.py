@@ -58,7 +58,7 @@ def max_of_products(rows: Tensor, weight: Tensor) -> Tensor:
     elif rows.is_cpu and rows.dtype != torch.float64 and weight.requires_grad:
         maxima = _SparseMax.apply(groups.contiguous(), weight, size)
     else:
-        maxima = (groups @ weight.T).amax(1)
+        maxima = _maxima(groups @ weight.T)
     return maxima.view(*rows.shape[:-2], len(weight))
 
 

@@ -8,6 +8,8 @@ are from Liu et al., "Muon is Scalable for LLM Training" (2025), arXiv:2502.1698
 import torch
 from torch import Tensor, nn
 
+from warpcert.ops.devices import is_recording
+
 WEIGHT_DECAY = 0.05
 _MOMENTUM = 0.95
 #: Each step takes a singular value s to a·s + b·s³ + c·s⁵.
@@ -31,10 +33,12 @@ class Optimiser:
         self.dtype = dtype
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        self.adam.param_groups[0]["lr"] = rate
+    def step(self, rate: Tensor) -> None:
+        """The rate is a tensor so that a recorded step can take another."""
+        self.adam.param_groups[0].update(lr=rate, capturable=is_recording(rate))
         self.adam.step()
         self.adam.zero_grad()
+        kept = 1 - rate * WEIGHT_DECAY
         for matrix, momentum in zip(self.matrices, self.momenta):
             if matrix.grad is not None:
                 momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
@@ -42,8 +46,7 @@ class Optimiser:
                 update = _orthogonalised(nesterov.flatten(1), self.dtype)
                 # Scaled to the size of a typical AdamW step, so that one learning rate serves both.
                 size = 0.2 * max(update.shape) ** 0.5
-                matrix.mul_(1 - rate * WEIGHT_DECAY)
-                matrix.add_(update.reshape(matrix.shape), alpha=-rate * size)
+                matrix.mul_(kept).addcmul_(update.reshape(matrix.shape), rate, value=-size)
                 matrix.grad = None
 
     def state_dict(self) -> dict:

@@ -18,10 +18,11 @@ class Recipe:
         learning_rate: At its peak.
         consistency: The weight of the consistency loss. Above 0, each object is seen under two draws of the noise.
         stretch: Each axis is scaled at random by up to this much, as a logarithm. Zero also turns off the small shift.
-        mirror: Also mirror x and y at random, for classes that do not depend on handedness or on which way they face.
+        mirror: Mirror x and y at random. Turn it off, with `turn`, for classes that differ by handedness.
         validation: The share of the objects that is held out.
         mixed_precision: Use bfloat16 where the hardware has it.
         seed: Decides the initial weights, the order of the objects and the noise.
+        turn: Turn each object to a random heading. Turn it off, with `mirror`, for classes that differ by heading.
     """
 
     epochs: int = 30
@@ -29,10 +30,11 @@ class Recipe:
     learning_rate: float = 0.008
     consistency: float = 0.0
     stretch: float = 0.08
-    mirror: bool = False
+    mirror: bool = True
     validation: float = 0.05
     mixed_precision: bool = True
     seed: int = 0
+    turn: bool = True
 
     def __post_init__(self) -> None:
         # The card holds these as JSON, which takes none of NumPy's numbers.
