@@ -14,6 +14,7 @@ import warpcert as wc
 from tests.helpers import MODELNET, Rule, needs_shared, published
 from warpcert.attacks import attacker, targets
 from warpcert.attacks.search import Ray
+from warpcert.attacks.spaces import Edits
 from warpcert.deformations import DEFORMATIONS
 from warpcert.report.export import save_cloud
 from warpcert.smoothing import regions
@@ -275,3 +276,20 @@ def test_normals_and_colours_follow_an_attack_its_file_and_its_audit(cli, noise)
     assert record["attacked_class"] == 1 and changed[:, 4].mean() < 0.4
     np.testing.assert_allclose(np.sort(changed[:, 6:], 0), np.sort(rows[:, 6:], 0), atol=1e-6)
     assert cli(f"audit run.db {model}").code == cli("report run.db --page-only").code == 0
+
+
+@pytest.mark.parametrize("count", [500, 50_000])
+def test_the_search_draws_from_an_edited_scan_as_the_classifier_would(count):
+    """Points lie on a line, so the share of a draw in each stretch of it is known."""
+    points = torch.zeros(count, 3, dtype=torch.float64)
+    points[:, 0] = torch.rand(count)
+    space, choices = Edits(points, "moved"), np.random.default_rng(0).random((100, 200))
+    direction = torch.tensor([0, 2.0, 0, -9, 0, 0], dtype=torch.float64)
+    [drawn] = space.clouds(direction[None], torch.tensor([0.3 * count]), choices)
+    edited = space.edit(direction, 0.3 * count)(points)
+    for rows in (drawn.flatten(0, 2), edited):
+        added = rows[:, 1] > 0
+        assert float(added.double().mean()) == pytest.approx(0.3, abs=0.01)
+        assert rows[~added, 0].quantile(torch.tensor([0, 0.5, 1.0]).double()).tolist() == pytest.approx(
+            [0.3, 0.65, 1], abs=0.06
+        )

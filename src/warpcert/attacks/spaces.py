@@ -20,6 +20,8 @@ FEW = 4
 #: No search goes farther than this, in object radii or plain numbers; half a turn ends a rotation, and two a twist.
 _FARTHEST = 4.0
 _POINTS_AT_ONCE = 2**20
+#: At most this many points stand for a large scan.
+_SAMPLE = 4096
 _ORDERS = {"l1": 1.0, "box": math.inf}
 
 
@@ -31,10 +33,9 @@ class Space(ABC):
     differentiable = False
 
     def __init__(self, points: Tensor) -> None:
-        self.points = points
-        some = points[:: len(points) // 4096 + 1, :3]
-        self.centre = some.mean(0)
-        self.radius = float((some - self.centre).norm(dim=1).max()) or 1.0
+        self.points, self.sample = points, points[:: len(points) // _SAMPLE + 1].contiguous()
+        self.centre = self.sample[:, :3].mean(0)
+        self.radius = float((self.sample[:, :3] - self.centre).norm(dim=1).max()) or 1.0
 
     def random(self, generator: np.random.Generator, count: int) -> Tensor:
         return self.unit(torch.from_numpy(generator.standard_normal((count, self.dimensions))))
@@ -48,10 +49,6 @@ class Space(ABC):
     @abstractmethod
     def clouds(self, directions: Tensor, sizes: Tensor, choices: np.ndarray | None) -> Iterator[Tensor]:
         """In batches (changes, draws, points, channels): the rows that each draw's `choices` fall on, or all."""
-
-
-def _rows(points: Tensor, choices: np.ndarray | None) -> Tensor:
-    return torch.arange(len(points))[None] if choices is None else torch.from_numpy(choices * len(points)).long()
 
 
 class Edits(Space):
@@ -74,8 +71,15 @@ class Edits(Space):
 
     def clouds(self, directions: Tensor, sizes: Tensor, choices: np.ndarray | None) -> Iterator[Tensor]:
         for direction, size in zip(directions, sizes.tolist()):
-            edited = self.edit(direction, size)(self.points)
-            yield edited[_rows(edited, choices)][None]
+            edit = self.edit(direction, size)
+            yield (edit(self.points)[None] if choices is None else self._drawn(edit, choices))[None]
+
+    def _drawn(self, edit: Edit, choices: np.ndarray) -> Tensor:
+        """The sample is edited in proportion, so the cost does not grow with a scan. One row stands for all added."""
+        kept, deleted = len(self.points) - edit.deleted, edit.deleted * len(self.sample) // len(self.points)
+        edited = edit._replace(added=min(edit.added, 1), deleted=deleted)(self.sample)
+        rows = choices * (kept + edit.added) * ((len(self.sample) - deleted) / kept)
+        return edited[torch.from_numpy(rows).long().clamp(max=len(edited) - 1)]
 
 
 class Measure(NamedTuple):
@@ -165,10 +169,11 @@ class Deformations(Space):
 
     def clouds(self, directions: Tensor, sizes: Tensor, choices: np.ndarray | None) -> Iterator[Tensor]:
         """Only the rows that are taken are deformed, so the cost does not grow with a scan."""
-        rows = _rows(self.points, choices)
+        count = len(self.points)
+        rows = torch.arange(count)[None] if choices is None else torch.from_numpy(choices * count).long()
         clean, batch = self.points[rows], max(1, _POINTS_AT_ONCE // rows.numel())
         for parameters in self.parameters(directions, sizes).split(batch):
-            pieces = parameters.split([part.size(len(self.points)) for part, _, _ in self.parts], 1)
+            pieces = parameters.split([part.size(count) for part, _, _ in self.parts], 1)
             taken = [
                 piece.unflatten(1, (copies, -1))[:, rows if part.per_point else 0 * rows[:, :1]].flatten(2)
                 for piece, (part, _, copies) in zip(pieces, self.parts)
