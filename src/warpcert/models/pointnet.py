@@ -72,7 +72,7 @@ class WhitenedPointNet(PointNet):
 
 
 def _whitening(centred: Tensor) -> Tensor:
-    """The covariance's inverse square root, by the coupled Newton-Schulz iteration. Being symmetric, it turns nothing."""
+    """The covariance's inverse square root, by coupled Newton-Schulz steps. Being symmetric, it turns nothing."""
     identity = torch.eye(3, dtype=centred.dtype, device=centred.device)
     covariance = centred.mT @ centred / centred.shape[1]
     variance = (covariance * identity).sum((1, 2), keepdim=True).clamp(min=1e-30)

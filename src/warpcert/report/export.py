@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ CLOUD = Output("a cloud that warpcert wrote", rb"\Aply\n[^\n]*\ncomment " + MARK
 _PROPERTIES = {NORMALS: ("nx", "ny", "nz"), COLOURS: ("red", "green", "blue"), INTENSITY: ("intensity",)}
 #: Left out of CSV: a frame can be longer than a spreadsheet's cell, and the digests mean nothing to a reader.
 _NOT_IN_TABLES = ("frame", "geometry", "model_behaviour")
+_NESTED = (list, dict)
 
 
 def export(results: Results, path: Path, kind: str | None = None, inputs: Sequence[Path] = ()) -> None:
@@ -45,14 +47,20 @@ def _write_table(results: Results, path: Path, inputs: Sequence[Path]) -> None:
     _TABLE.check(path, inputs)
     names = (name for job in results.jobs for record in islice(job.records(), 1) for name in record)
     columns = [name for name in dict.fromkeys(names) if name not in _NOT_IN_TABLES]
-    _write_csv(path, chain([columns], ([_cell(record.get(name)) for name in columns] for record in results.records())))
+    _write_csv(path, chain([columns], (_cells(map(record.get, columns)) for record in results.records())))
 
 
-def _cell(value: Any) -> Any:
+def _cells(values: Iterable[Any]) -> list[Any]:
+    return [
+        _text(value) if isinstance(value, str) else json.dumps(value) if isinstance(value, _NESTED) else value
+        for value in values
+    ]
+
+
+@lru_cache(256)  # Most of a row's text is that of the row before.
+def _text(value: str) -> str:
     """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return json.dumps(value) if isinstance(value, list | dict) else value
+    return f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def _write_legacy(results: Results, folder: Path, inputs: Sequence[Path]) -> None:

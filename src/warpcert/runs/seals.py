@@ -15,12 +15,13 @@ _TABLES = {
     "verdicts": ("job", "object"),
     "attacks": ("job", "object"),
 }
+_NUMBER = (float, int)
 
 
 def seal(*row: Any) -> str:
     """SQLite may give a number back in another type, so each counts as a float."""
     values = [
-        float(value) + 0.0 if isinstance(value, int | float) else _digest(value) if type(value) is bytes else value
+        float(value) + 0.0 if isinstance(value, _NUMBER) else _digest(value) if type(value) is bytes else value
         for value in row
     ]
     return _digest(ascii(values).encode())

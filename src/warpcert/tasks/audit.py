@@ -42,10 +42,12 @@ class Findings:
 
 def audit_run(run: Path, classifier: Classifier | None, given: Given, sample: int, seed: int) -> Findings:
     sample, seed = whole_number("sample", sample, 1, 10**9), whole_number("seed", seed, 0, 2**63)
-    findings = Findings(list(stored_faults([run])))
-    if findings.mismatches:
-        return findings
-    read = read_runs([run])
+    try:
+        read, findings = read_runs([run]), Findings()
+    except WarpcertError:  # Reading stops at the first fault.
+        if mismatches := list(stored_faults([run])):
+            return Findings(mismatches)
+        raise
     jobs = [job for job in read.jobs if job.settings.has_evidence and len(job.rows)]
     if not jobs:
         raise WarpcertError(
