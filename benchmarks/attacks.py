@@ -5,9 +5,10 @@ import time
 import numpy as np
 
 import warpcert as wc
+from benchmarks.common import COMPOSITION
 from warpcert.deformations import DEFORMATIONS
 
-COMPOSITIONS = ["twisting+tapering+rotation-z", "rotation-xyz+jitter"]
+COMPOSITIONS = [COMPOSITION, "rotation-xyz+jitter"]
 OBJECTS = 20
 #: Under wider noise about z the smoothed class hardly depends on the angle, and there is nothing to find.
 WIDEST_TURN = 0.5

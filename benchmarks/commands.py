@@ -13,6 +13,7 @@ import trimesh
 import warpcert as wc
 from benchmarks.common import timed
 from benchmarks.method import PAPER_TEN
+from benchmarks.networks import HEAVY
 from warpcert.certification.procedure import Procedure
 from warpcert.data.shapes import everyday_meshes
 from warpcert.inference import Classifier
@@ -27,17 +28,57 @@ from warpcert.tasks.noise import NoiseSpec
 _MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+_TWIST = "--deformation twisting --sigma 0.8"
+_MESH = f"chair.stl --model pointnet {_TWIST}"
+_SCAN = "--model robust-scan --units m --radius 10deg+1mm --added 2 --deleted 5"
+_SMALL, _LARGE = (f"modelnet40 --model checkpoints/{points}p_natural.pth --points {points}" for points in (64, 1024))
+_STUDY = """models = [{ name = "PointNet", model = "pointnet" }]
+datasets = [{ name = "ModelNet40", path = "modelnet40", limit = 20 }]
+certify = [{ deformations = ["twisting", "rotation-xyz"] }]
+verify = [{ deformations = ["rotation-x"] }]"""
+#: In order, since some read what others write.
+_COMMANDS = {
+    "--help": "--help",
+    "demo": "demo",
+    "inspect one mesh": "inspect chair.stl",
+    "inspect a scan of 5 million points": "inspect scan.ply --points 1024",
+    "certify one mesh": f"certify {_MESH} --out mesh.sqlite",
+    "certify one mesh, 12 σ": "certify chair.stl --model pointnet --deformation twisting",
+    "certify one mesh, 100,000 samples": f"certify {_MESH} --samples 100000",
+    "certify one mesh, 10,000 points": f"certify {_MESH} --points 10000",
+    **{f"certify one mesh, {name}": f"certify chair.stl --model {name} {_TWIST}" for name in HEAVY[1:]},
+    "certify one mesh, dgcnn at 1024 points": f"certify chair.stl --model dgcnn {_TWIST} --points 1024",
+    "certify 100 objects, 64 points": f"certify {_SMALL} {_TWIST} --limit 100",
+    "certify 1,000 objects, 64 points": f"certify {_SMALL} {_TWIST} --limit 1000 --out many.sqlite",
+    "certify 100 objects, 1024 points": f"certify {_LARGE} {_TWIST} --limit 100",
+    "certify the whole scan": f"certify scan.ply {_SCAN} --out scan.sqlite",
+    "predict one mesh": f"predict {_MESH}",
+    "predict the whole scan": "predict scan.ply --model robust-scan --run scan.sqlite",
+    "deploy as ONNX": "deploy scan.sqlite --model robust-scan --out scan.onnx",
+    "verify one mesh, x ±15°": "verify chair.stl --model pointnet --deformation rotation-x --bound 15deg",
+    "verify 1,000 objects, 64 points, x ±5°": f"verify {_SMALL} --deformation rotation-x --bound 5deg --limit 1000",
+    "attack one mesh": f"attack {_MESH}",
+    "attack the whole scan, by moving points": "attack scan.ply --model robust-scan --whole-scan --edit moved",
+    "audit one certificate, with the model": "audit mesh.sqlite --model pointnet",
+    "audit 1,000, with the model": f"audit many.sqlite {_SMALL.removeprefix('modelnet40')}",
+    "report one certificate": "report mesh.sqlite",
+    "report 1,000": "report many.sqlite",
+    "export 1,000": "export many.sqlite --out many.csv",
+    "train on 500 objects, 1 epoch": "train modelnet40 --limit 500 --epochs 1 --out small.safetensors",
+    "train on 9,843 objects, 5 epochs": "train modelnet40 --epochs 5 --out large.safetensors",
+    "study of 20 objects: 2 grids and verify": "study study.toml",
+}
 
 
-def measured(title, folder, *arguments):
-    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "warpcert", *map(str, arguments)]
+def measured(title, folder, arguments):
+    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "warpcert", *arguments.split()]
     environment = {**os.environ, "WARPCERT_CACHE": str(folder)}
     seconds, result = timed(
         lambda: subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     )
     if result.returncode:
         raise RuntimeError(result.stderr)
-    return title, f"{seconds:.2f}", f"{int(result.stdout) / 1024:,.0f}"
+    return title, f"{seconds:.1f}", f"{int(result.stdout) / 1024:,.0f}"
 
 
 def commands(inputs):
@@ -46,42 +87,11 @@ def commands(inputs):
         chair = everyday_meshes()["chair"]
         chair.export(f"{folder}/chair.stl")
         trimesh.PointCloud(chair.sample(5_000_000)).export(f"{folder}/scan.ply")
-        twist = ["--deformation", "twisting", "--sigma", 0.8]
-        one = ["certify", "chair.stl", "--model", "pointnet"]
-        small, large = (
-            ["certify", inputs.modelnet, "--model", inputs.checkpoints / f"{n}p_natural.pth", "--points", n, *twist]
-            for n in (64, 1024)
-        )
-        yield measured("--help", folder, "--help")
-        yield measured("demo", folder, "demo")
-        yield measured("certify one mesh, one σ", folder, *one, *twist)
-        yield measured("certify one mesh, 12 σ", folder, *one, *twist[:2])
-        yield measured("certify one mesh, 100,000 samples", folder, *one, *twist, "--samples", 100_000)
-        yield measured("certify one mesh, 10,000 points", folder, *one, *twist, "--points", 10_000)
-        yield measured("predict one mesh", folder, "predict", *one[1:], *twist)
-        yield measured(
-            "verify one mesh, x ±15°", folder, "verify", *one[1:], "--deformation", "rotation-x", "--bound", "15deg"
-        )
-        yield measured("inspect a scan of 5 million points", folder, "inspect", "scan.ply", "--points", 1024)
-        yield measured("certify 100 objects, 64 points", folder, *small, "--limit", 100)
-        yield measured("certify 1,000 objects, 64 points", folder, *small, "--limit", 1000)
-        yield measured("certify 100 objects, 1024 points", folder, *large, "--limit", 100)
-        for name in ("pointnet2", "dgcnn", "curvenet"):
-            yield measured(f"certify one mesh, {name}", folder, *one[:3], name, *twist)
-        yield measured("certify one mesh, dgcnn at 1024 points", folder, *one[:3], "dgcnn", *twist, "--points", 1024)
-        yield measured(
-            "certify one mesh, dgcnn at 10,000 points, 20 + 2 samples",
-            folder,
-            *one[:3],
-            "dgcnn",
-            *twist,
-            "--points",
-            10_000,
-            "--samples",
-            20,
-            "--selection-samples",
-            2,
-        )
+        Path(folder, "modelnet40").symlink_to(inputs.modelnet)
+        Path(folder, "checkpoints").symlink_to(inputs.checkpoints)
+        Path(folder, "study.toml").write_text(_STUDY)
+        for title, arguments in _COMMANDS.items():
+            yield measured(title, folder, arguments)
 
 
 def synthetic_records(levels, labels, generator):
@@ -128,5 +138,5 @@ def report(inputs):
     yield "command", "seconds", "peak MB"
     with tempfile.TemporaryDirectory() as folder:
         count = write_synthetic_run(Path(folder, "run.sqlite"), inputs.data(1024, None), models=4, datasets=2)
-        yield measured(f"report {count:,} certificates, with figure files", folder, "report", "run.sqlite")
-        yield measured("export them as CSV", folder, "export", "run.sqlite", "--out", "all.csv")
+        yield measured(f"report {count:,} certificates, with figure files", folder, "report run.sqlite")
+        yield measured("export them as CSV", folder, "export run.sqlite --out all.csv")
