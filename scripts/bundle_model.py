@@ -10,6 +10,13 @@ from warpcert.inference import Classifier
 TERMS = "Trained on ModelNet40 (Wu et al., CVPR 2015), which is for academic research only."
 
 
+def flag(name, value):
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {value}".removesuffix(".0")
+
+
 def command_for(network):
     card = network.card
     options = {"architecture": network.architecture, "points": card.points}
@@ -25,11 +32,7 @@ def command_for(network):
         for name, usual in asdict(wc.Recipe()).items()
         if card.training.get(name, usual) != usual
     }
-    flags = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}".removesuffix(".0"))
-        for name, value in options.items()
-    ]
-    return " ".join(["warpcert train modelnet40", *flags])
+    return " ".join(["warpcert train modelnet40", *map(flag, options, options.values())])
 
 
 name, trained, modelnet = sys.argv[1:]

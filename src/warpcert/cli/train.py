@@ -1,4 +1,6 @@
+import ctypes
 import logging
+import platform
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from warpcert.specs import DataSpec, ModelSpec
 
 log = logging.getLogger(__name__)
+#: From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 in_noise = partial(Option, rich_help_panel="Noise")
 in_recipe = partial(Option, rich_help_panel="Recipe")
 
@@ -98,5 +102,17 @@ def train(
     points = points or (128 if choose_device(device).type == "cpu" else 1024)
     dataset = data.load(points if whole_scan else max(points, 1024), features, whole_scan=whole_scan)
     log.info(f"Training on {len(dataset):,} objects of {dataset.name}, at {points} points")
+    _reuse_freed_memory()
     training.train(start, dataset, smoothing, points=points, recipe=recipe, out=out, device=device)
     log.info(f"Saved {out}")
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and faulting them in again takes a third of a step on a CPU.
+
+    The setting holds for the whole process, so the library leaves it alone.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
