@@ -1,10 +1,13 @@
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import warpcert as wc
 from warpcert.models import ARCHITECTURES, model_hash
@@ -81,7 +84,28 @@ def test_training_draws_fresh_noise_from_the_sampler_that_certifies(data, monkey
         type(smoothing), "apply", lambda self, clouds, draws: drawn.append(draws.values) or apply(self, clouds, draws)
     )
     wc.train("pointnet", data, smoothing, points=16, recipe=replace(QUICK, consistency=2, validation=0))
-    assert len(np.unique(np.concatenate(drawn[: 3 * 8]), axis=0)) == 3 * 48 * 2
+    draws = np.concatenate(drawn)
+    assert len(np.unique(draws, axis=0)) == len(draws) == 3 * 48 * 2 + 8 * trainer._SETTLING_BATCHES
+
+
+class OnDeviceOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        tensors = [own for own in tree_leaves((arguments, options)) if isinstance(own, torch.Tensor)]
+        assert not any(own.is_cpu and own.ndim for own in tensors), function
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("up", ["z", "y"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_step_neither_reads_its_data_nor_copies_from_the_host(name, up, monkeypatch):
+    """A CUDA graph can do neither. Tensors on the meta device have no data to read."""
+    monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: nullcontext())
+    network = ARCHITECTURES[name].for_training(4, 32, 6).to("meta")
+    network.card = replace(network.card, up=up, features=("normals",))
+    clouds, labels = torch.empty(4, 32, 6, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
+    with OnDeviceOnly():
+        training_loss(network(clouds), labels, 2, 1.0).backward()
+    assert all(parameter.grad is not None for parameter in network.head.parameters())
 
 
 def test_the_consistency_loss_is_the_divergence_from_the_mean():
