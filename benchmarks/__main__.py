@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import attacks, commands, headline, host, method, networks, own, scans
+from benchmarks import attacks, commands, headline, host, method, networks, own, robust, scans
 from benchmarks.common import Inputs, machine, show
 from warpcert.ops.devices import choose_device
 
@@ -17,10 +17,10 @@ SECTIONS = {
             method.sharing,
             method.stopping,
             method.bounds,
-            method.robust,
             method.verify,
             method.verify_several,
         ),
+        *(robust.headings, robust.certified, robust.robust),
         *(own.own_pointnet, own.own_others, own.jitter),
         *(attacks.attack_exact, attacks.attack_smoothed, attacks.attack_edits),
         *(scans.scan_accuracy, scans.scan_sizes, scans.scan_costs, scans.scan_halves),

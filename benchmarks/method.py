@@ -8,7 +8,6 @@ import numpy as np
 import warpcert as wc
 from benchmarks.common import COMPOSITION, timed
 from warpcert.certification.procedure import Procedure
-from warpcert.checkpoints import BUNDLED
 from warpcert.deformations import DEFORMATIONS
 from warpcert.inference import Classifier
 from warpcert.smoothing.confidence import bounds_from_votes
@@ -121,18 +120,3 @@ def verify_several(inputs):
     return _verified(
         inputs, [("rotation-xz", "5deg", 64), ("rotation-xyz", "2deg", 64), (COMPOSITION, "2deg,0.02,2deg", 64)]
     )
-
-
-def robust(inputs):
-    """Each model trained on a noise, and the published PointNet, under that same smoothing."""
-    yield "model", "ACR", "published PointNet, 256 points", "ratio"
-    for name in (name for name in BUNDLED if name.startswith("robust-") and name != "robust-scan"):
-        network = wc.load_model(name)
-        noise = network.card.noise
-        ours, theirs = (
-            wc.sweep(
-                model, inputs.data(model.card.points, 100), noise.deformation, [noise.sigma], device=inputs.device
-            ).acr
-            for model in (network, inputs.published(256))
-        )
-        yield f"`{name}`", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.1f}×" if theirs else "∞"

@@ -4,7 +4,7 @@ import numpy as np
 
 import warpcert as wc
 from benchmarks.common import timed
-from warpcert.data.loading import choose_objects
+from benchmarks.robust import share_certified, validation_objects
 
 ASKED = {"radius": ["10deg", 0.002], "added": 1, "deleted": 1}
 #: By the points in a draw.
@@ -17,35 +17,29 @@ def robust_scan():
     return wc.SmoothedClassifier(model, wc.smoothing_for(noise.deformation, noise.sigma, whole_scan=True))
 
 
-def share_certified(model, data, samples, **asked):
-    try:
-        records = wc.sweep(model, data, None, samples=samples, **asked).to_dataframe()
-    except wc.WarpcertError as error:
-        if "no number of samples" not in str(error):
-            raise
-        return "out of reach"
-    return f"{np.mean(records.prediction == records.label):.1%}"
+def share_text(model, data, samples, **asked):
+    score = share_certified(model, data, samples=samples, **asked)
+    return f"{score.share:.1%}" if score else "out of reach"
 
 
 def scan_accuracy(inputs):
     data, model = inputs.data(1024, None), wc.load_model("robust-scan")
     yield "samples, at most", "certified", "seconds"
     for samples in (1000, 10_000):
-        seconds, share = timed(lambda: share_certified(model, data, samples, **ASKED))  # noqa: B023
+        seconds, share = timed(lambda: share_text(model, data, samples, **ASKED))  # noqa: B023
         yield f"{samples:,}", share, f"{seconds:.0f}"
 
 
 def scan_sizes(inputs):
     """Each k is trained alike and briefly, and scored on the objects that training holds out."""
-    data = inputs.data(1024, None, "train")
-    held_out = data.subset(choose_objects(data.labels, len(data) // 20, True, 0))
+    data, held_out = inputs.data(1024, None, "train"), validation_objects(inputs, 1024)
     yield "k", "σ of jitter", "10°, 0.002, 1 added, 1 deleted", "5 added", "10 deleted and 10°"
     for points, sigma in JITTER_NOISE.items():
         smoothing = wc.smoothing_for("rotation-xyz+jitter", [0.1, sigma], whole_scan=True)
-        recipe = wc.Recipe(epochs=10, consistency=4)
+        recipe = wc.Recipe(epochs=10, consistency=4, turn=False)
         model = wc.train("pointnet", data, smoothing, points=points, recipe=recipe)
         questions = ASKED, {"radius": [1e-9, 1e-9], "added": 5}, {"radius": ["10deg", 1e-9], "deleted": 10}
-        yield points, sigma, *(share_certified(model, held_out, 2000, **asked) for asked in questions)
+        yield points, sigma, *(share_text(model, held_out, 2000, **asked) for asked in questions)
 
 
 def scan_costs(inputs):
