@@ -36,3 +36,12 @@ def test_each_cards_accuracy_is_true(name):
     accuracy = (Classifier(network)(data.points) == data.labels).mean()
     assert accuracy == pytest.approx(network.card.training["test_accuracy"], abs=0.001)
     assert name not in PLAIN or accuracy >= 0.84
+
+
+@needs_shared
+@pytest.mark.parametrize("name", [name for name in BUNDLED if wc.load_model(name).card.training.get("turn")])
+def test_a_model_that_was_trained_on_turned_objects_takes_a_quarter_turn_and_a_mirror(name):
+    network = wc.load_model(name)
+    data = wc.load_dataset(MODELNET, points=network.card.points)
+    accuracy = (Classifier(network)(data.points[..., [1, 0, 2]]) == data.labels).mean()
+    assert accuracy >= network.card.training["test_accuracy"] - 0.02
