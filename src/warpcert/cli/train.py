@@ -1,4 +1,3 @@
-import ctypes
 import logging
 import platform
 from dataclasses import replace
@@ -112,6 +111,8 @@ def _reuse_freed_memory() -> None:
 
     The setting holds for the whole process, so the library leaves it alone.
     """
+    import ctypes
+
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -18,7 +18,7 @@ class Recipe:
         learning_rate: At its peak.
         consistency: The weight of the consistency loss. Above 0, each object is seen under two draws of the noise.
         stretch: Each axis is scaled at random by up to this much, as a logarithm. Zero also turns off the small shift.
-        mirror: Mirror x and y at random. Turn it off, with `turn`, for classes that differ by handedness.
+        mirror: Mirror x and y at random. Turn it off for classes that differ by handedness.
         validation: The share of the objects that is held out.
         mixed_precision: Use bfloat16 where the hardware has it.
         seed: Decides the initial weights, the order of the objects and the noise.
