@@ -1,7 +1,6 @@
 """What trained models achieve: their accuracy whichever way an object faces, and what they certify."""
 
 import math
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 
 import warpcert as wc
 from warpcert.checkpoints import BUNDLED
-from warpcert.data.loading import choose_objects
 from warpcert.inference import Classifier
+from warpcert.training.trainer import held_out
 
 SAMPLES = 10_000
 _HEADINGS = 24
@@ -55,20 +54,12 @@ def headings(inputs):
 
 
 def share_certified(model, data, deformation=None, sigma=None, **options):
-    """None if not even a unanimous vote would certify that much."""
-    try:
-        sweep = wc.sweep(model, data, deformation, sigma and [sigma], **options)
-    except wc.WarpcertError as error:
-        if not re.search("samples (certifies|cannot certify)", str(error)):
-            raise
-        return None
+    sweep = wc.sweep(model, data, deformation, sigma and [sigma], **options)
     return Score(float(np.mean(sweep.radii > 0)), sweep.evaluations / len(data))
 
 
-def validation_objects(inputs, points):
-    """Those that training holds out by default."""
-    data = inputs.data(points, None, "train")
-    return data.subset(choose_objects(data.labels, len(data) // 20, True, 0))
+def validation_objects(training_split):
+    return training_split.subset(held_out(training_split, wc.Recipe()))
 
 
 def certified(inputs):

@@ -1,5 +1,7 @@
 """Whole scans: what holds, what it costs, and how the points in a draw trade accuracy for tolerance."""
 
+import re
+
 import numpy as np
 
 import warpcert as wc
@@ -18,8 +20,12 @@ def robust_scan():
 
 
 def share_text(model, data, samples, **asked):
-    score = share_certified(model, data, samples=samples, **asked)
-    return f"{score.share:.1%}" if score else "out of reach"
+    try:
+        return f"{share_certified(model, data, samples=samples, **asked).share:.1%}"
+    except wc.WarpcertError as error:
+        if not re.search("samples (certifies|cannot certify)", str(error)):
+            raise
+        return "out of reach"  # Even for a unanimous vote.
 
 
 def scan_accuracy(inputs):
@@ -32,7 +38,8 @@ def scan_accuracy(inputs):
 
 def scan_sizes(inputs):
     """Each k is trained alike and briefly, and scored on the objects that training holds out."""
-    data, held_out = inputs.data(1024, None, "train"), validation_objects(inputs, 1024)
+    data = inputs.data(1024, None, "train")
+    held_out = validation_objects(data)
     yield "k", "σ of jitter", "10°, 0.002, 1 added, 1 deleted", "5 added", "10 deleted and 10°"
     for points, sigma in JITTER_NOISE.items():
         smoothing = wc.smoothing_for("rotation-xyz+jitter", [0.1, sigma], whole_scan=True)

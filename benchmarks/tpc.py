@@ -76,7 +76,7 @@ def trained(inputs, name):
 
 
 def table(inputs, rows, validation):
-    data = validation_objects(inputs, POINTS) if validation else inputs.data(POINTS, None)
+    data = validation_objects(inputs.data(POINTS, None, "train")) if validation else inputs.data(POINTS, None)
     yield "`--deformation`", "`--radius`", "model", "`--sigma`", "TPC", "warpcert", "gain", "evaluations an object"
     for deformation, radius, published, model, sigma in rows:
         options = {"radius": radius, "samples": SAMPLES, "device": inputs.device}

@@ -48,11 +48,16 @@ def test_the_papers_protocol_agrees_with_the_authors_code(name, model, data):
     ("axis", "degrees", "proved"),
     [
         ("x", 1, 83),
+        ("x", 5, 77),
+        ("x", 10, 67),
         ("x", 15, 49),
         ("y", 1, 86),
+        ("y", 5, 80),
         ("y", 10, 75),
+        ("y", 15, 56),
         ("z", 3, 85),
         ("z", 20, 81),
+        ("z", 60, 80),
     ],
 )
 def test_exact_verification_has_the_known_counts(axis, degrees, proved, model, data):
@@ -101,13 +106,13 @@ def attacks_inside(certificate, generator, count):
 
 @pytest.mark.parametrize("name", [*DEFORMATIONS, "twisting+tapering+rotation-z"])
 def test_a_search_inside_each_radius_changes_no_smoothed_prediction(name, model, data):
-    """For each of 20 objects, the candidate that loses most votes in a short trial gets a full prediction."""
+    """For each of 30 objects, the candidate that loses most votes in a short trial gets a full prediction."""
     smoothing, generator = (
         wc.smoothing_for(name, wc.sigma_grid(name)[0 if name == "translation" else 3]),
         np.random.default_rng(0),
     )
     smoothed, attacked, expected = wc.SmoothedClassifier(model, smoothing), [], []
-    for cloud in data.points[:20]:
+    for cloud in data.points[:30]:
         if (certificate := smoothed.certify(cloud, samples=300, selection_samples=30)).certified:
             candidates = smoothing.deformation(cloud, np.array(list(attacks_inside(certificate, generator, 12))))
             votes = smoothed.classifier(smoothing.apply(candidates.repeat(25, 1, 1), smoothing.draw(generator, 300)))
@@ -116,5 +121,5 @@ def test_a_search_inside_each_radius_changes_no_smoothed_prediction(name, model,
     answers = list(smoothed.predict_all(attacked, samples=400, alpha=1e-6))
     assert (
         all(answer in (None, wanted) for answer, wanted in zip(answers, expected))
-        and len(answers) - answers.count(None) >= 6
+        and len(answers) - answers.count(None) >= 10
     )

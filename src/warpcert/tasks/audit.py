@@ -73,7 +73,7 @@ def audit_run(run: Path, classifier: Classifier | None, given: Given, sample: in
 def _say_what_was_read(jobs: list[StoredJob[Any]], findings: Findings) -> None:
     for kind, what in _READ.items():
         if count := sum(len(job.rows) for job in jobs if isinstance(job.settings, kind)):
-            findings.checked.append(f"{count:,} {kind.table}: {what}")
+            findings.checked.append(f"{count:,} {kind.table if count > 1 else kind.table.removesuffix('s')}: {what}")
     if any(origin.versions == FIRST_VERSIONS for job in jobs for origin in job.origins):
         findings.unchecked.append("edits that change no bound, in rows of format 1, which kept no digests")
     else:

@@ -39,14 +39,19 @@ _SECONDS_BETWEEN_SAVES = 2.0
 _STEPS_TO_SETTLE, _SETTLING_BATCHES = 40, 12
 
 
+def held_out(data: Dataset, recipe: Recipe) -> list[int]:
+    """The objects that are kept for validation, with the classes in proportion."""
+    count = math.floor(recipe.validation * len(data))
+    return choose_objects(data.labels, count, True, recipe.seed) if count else []
+
+
 class Trainer:
     def __init__(
         self, network: Network, data: Dataset, smoothing: Smoothing | None, recipe: Recipe, device: torch.device
     ) -> None:
         self.network, self.recipe, self.device = network, recipe, device
         self.examples = Examples(data, network.card.points or data.size, smoothing, recipe, device)
-        count = math.floor(recipe.validation * len(data))
-        self.held_out = np.array(choose_objects(data.labels, count, True, recipe.seed) if count else [], np.int64)
+        self.held_out = np.array(held_out(data, recipe), np.int64)
         self.trained_on = np.setdiff1d(np.arange(len(data)), self.held_out)
         # Small datasets get small batches, so that an epoch still has several steps.
         self.batch_size = max(2, min(recipe.batch_size, len(self.trained_on) // 8))
