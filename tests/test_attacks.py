@@ -123,10 +123,10 @@ def test_the_fewest_edits_match_a_count_that_is_known():
     assert (wc.attack(outlier, scan, edit="moved").size, len(found.points)) == (1, 60 - found.size)
 
 
-@pytest.mark.parametrize("name", ["twisting", "rotation-xyz+jitter"])
+@pytest.mark.parametrize("name", ["shearing", "rotation-xyz+jitter"])
 def test_a_scan_far_from_its_origin_comes_back_in_its_own_units(name, pointnet, objects):
     scan = wc.load_scan(objects.points[0].double().numpy() * 40 + [5e6, 4e6, 300])
-    sigma = [0.1] if name == "twisting" else [0.03, 0.4]
+    sigma = [0.1] if name == "shearing" else [0.03, 0.4]
     smoothed = wc.SmoothedClassifier(pointnet, wc.smoothing_for(name, sigma, whole_scan=True, points=32))
     found, certificate = wc.attack(smoothed, scan), smoothed.certify(scan, samples=200)
     assert not certificate.covers(found.parameters) and found.prediction != certificate.prediction

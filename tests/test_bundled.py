@@ -39,8 +39,8 @@ def test_each_cards_accuracy_is_true(name):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [name for name in BUNDLED if wc.load_model(name).card.training.get("turn")])
-def test_a_model_that_was_trained_on_turned_objects_takes_a_quarter_turn_and_a_mirror(name):
+@pytest.mark.parametrize("name", BUNDLED)
+def test_each_model_takes_a_quarter_turn_and_a_mirror(name):
     network = wc.load_model(name)
     data = wc.load_dataset(MODELNET, points=network.card.points)
     accuracy = (Classifier(network)(data.points[..., [1, 0, 2]]) == data.labels).mean()
