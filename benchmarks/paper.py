@@ -1,15 +1,17 @@
 """python -m benchmarks.paper RUN [--figures FOLDER]: 3DeformRS's claims, from a run of examples/reproduction.toml."""
 
 import argparse
-import math
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+
+import numpy as np
 
 import warpcert as wc
 from benchmarks.common import show
 from warpcert.report.figures import save_figure
 from warpcert.report.results import Results
+from warpcert.report.series import share_reaching
 
 PUBLISHED, UNTURNED = "published PointNet", "unturned PointNet"
 POINTNETS = (PUBLISHED, "PointNet", UNTURNED)
@@ -79,8 +81,9 @@ def kept(sweeps):
     """At each angle's best σ."""
     yield "64 points", "correct objects", "of those, certified"
     for deformation, degrees in (("rotation-z", 170), *(("rotation-x", degrees) for degrees in (1, 5, 10, 15))):
-        radii = sweeps[deformation, 64].radii[sweeps[deformation, 64].clean_correct]
-        yield f"{deformation} ±{degrees}°", len(radii), f"{(radii >= math.radians(degrees)).mean(0).max():.1%}"
+        sweep = sweeps[deformation, 64]
+        radii = sweep.radii[sweep.clean_correct]
+        yield f"{deformation} ±{degrees}°", len(radii), f"{share_reaching(radii, np.radians([degrees])).max():.1%}"
 
 
 def areas(sweeps):
@@ -121,18 +124,18 @@ def main():
     results = wc.load_results(arguments.run)
     if results.missing:
         parser.error(f"the run is not finished: {results.missing[0]}")
-    alone, compared = (
-        Results(job for job in results.jobs if job.settings.labels.model == PUBLISHED),
-        like_for_like(results),
-    )
+    alone = Results(job for job in results.jobs if job.settings.labels.model == PUBLISHED)
+    compared = like_for_like(results)
+    by_size = {(sweep.settings.deformation, sweep.settings.points): sweep for sweep in alone.sweeps}
+    rivals = by_deformation(compared)
     for table in (published, ablations, kept):
-        show(table({(sweep.settings.deformation, sweep.settings.points): sweep for sweep in alone.sweeps}))
+        show(table(by_size))
     for table in (areas, verdicts, augmentation):
-        show(table(by_deformation(compared)))
+        show(table(rivals))
     if arguments.figures:
         names = {"alpha": ("alpha", ""), "points": ("points", "rotation-xz"), "exact": ("envelopes", "rotation-x")}
         save_figures(alone, names, arguments.figures)
-        names = {f"envelopes-{name}": ("envelopes", name) for name in by_deformation(compared)}
+        names = {f"envelopes-{name}": ("envelopes", name) for name in rivals}
         save_figures(compared, names, arguments.figures)
 
 
